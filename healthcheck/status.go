@@ -1,0 +1,105 @@
+// Package healthcheck decides whether an MCP server can serve. It holds the
+// probe, the eject and readmit state machine, and the status model that every
+// view draws on. It knows nothing of HTTP or processes.
+package healthcheck
+
+import "time"
+
+// State is what a server, or one instance of it, is doing.
+type State string
+
+// The states of a server.
+const (
+	Starting State = "starting"
+	Running  State = "running"
+	Stopped  State = "stopped"
+	Failed   State = "error"
+)
+
+// Reason is the one word that says why something cannot serve.
+type Reason string
+
+// The closed list of reasons.
+const (
+	Exited       Reason = "exited"
+	Unresponsive Reason = "unresponsive"
+	Unreachable  Reason = "unreachable"
+	BadResponse  Reason = "bad_response"
+	AuthRequired Reason = "auth_required"
+	ToolsMissing Reason = "tools_missing"
+	ToolsChanged Reason = "tools_changed"
+	CheckFailed  Reason = "check_failed"
+	BadConfig    Reason = "bad_config"
+	Idle         Reason = "idle"
+	Drained      Reason = "drained"
+)
+
+// Server is the status of one upstream. Its JSON form is the admin API's;
+// [Aggregate] picks what the public may see.
+type Server struct {
+	Name string `json:"name"`
+	// Transport is "stdio", "http" or "sse".
+	Transport string `json:"transport"`
+	// Command, Args and URL are as configured, with credentials masked.
+	Command string   `json:"command,omitempty"`
+	Args    []string `json:"args,omitempty"`
+	URL     string   `json:"url,omitempty"`
+
+	Status   State  `json:"status"`
+	Reason   Reason `json:"reason,omitempty"`
+	Optional bool   `json:"optional,omitempty"`
+	// Uptime is whole seconds, of the oldest ready instance.
+	Uptime int64 `json:"uptime"`
+	// Ready and Total count standing instances.
+	Ready int `json:"ready"`
+	Total int `json:"total"`
+
+	Restarts        int     `json:"restarts"`
+	LatencyMS       float64 `json:"latency_ms"`
+	ProtocolVersion string  `json:"protocol_version,omitempty"`
+	// Era is "legacy", "modern" or "dual", once known.
+	Era         string `json:"era,omitempty"`
+	Tools       int    `json:"tools"`
+	ToolsDigest string `json:"tools_digest,omitempty"`
+	Sessions    int    `json:"sessions"`
+	Processes   int    `json:"processes"`
+	LastError   string `json:"last_error,omitempty"`
+
+	Instances []Instance `json:"instances"`
+
+	ToolNames []string `json:"tool_names,omitempty"`
+	// Probes are the recent probes of standing instances, oldest first.
+	Probes []Record `json:"probes,omitempty"`
+	Stderr []string `json:"stderr,omitempty"`
+}
+
+// Instance is the status of one process or URL.
+type Instance struct {
+	// Role is "replica" for a standing instance, or "session", "user" or
+	// "spare" for a process that belongs to one client or waits for one.
+	Role string `json:"role"`
+	// Index numbers the replicas from 0, and is stable across restarts.
+	Index     int     `json:"index"`
+	PID       int     `json:"pid,omitempty"`
+	URL       string  `json:"url,omitempty"`
+	State     State   `json:"state"`
+	Reason    Reason  `json:"reason,omitempty"`
+	InFlight  int     `json:"in_flight"`
+	Memory    uint64  `json:"memory,omitempty"`
+	LastProbe *Record `json:"last_probe,omitempty"`
+}
+
+// Record is the outcome of one probe.
+type Record struct {
+	At        time.Time `json:"at"`
+	OK        bool      `json:"ok"`
+	LatencyMS float64   `json:"latency_ms"`
+	Reason    Reason    `json:"reason,omitempty"`
+	Error     string    `json:"error,omitempty"`
+}
+
+// CanServe reports whether a request would be answered. An idle server counts,
+// since a request starts it.
+func (s *Server) CanServe() bool {
+	return s.Status == Running || s.Reason == Idle
+}

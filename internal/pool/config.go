@@ -1,0 +1,169 @@
+// Package pool keeps the instances of one upstream working: it starts or dials
+// them, probes them, ejects, restarts and drains them, and lends out links to
+// those that are ready.
+package pool
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/process"
+)
+
+// Isolation says who may share a process or an upstream session.
+type Isolation string
+
+// The kinds of isolation.
+const (
+	PerSession Isolation = "session"
+	PerUser    Isolation = "user"
+	Shared     Isolation = "shared"
+)
+
+// Policy says how a replica is chosen.
+type Policy string
+
+// The load-balancing policies.
+const (
+	LeastConn  Policy = "least_conn"
+	RoundRobin Policy = "round_robin"
+	First      Policy = "first"
+)
+
+// Transport names the way that a server is reached.
+type Transport string
+
+// The transports. Auto tries HTTP, then SSE.
+const (
+	Auto  Transport = "auto"
+	HTTP  Transport = "http"
+	SSE   Transport = "sse"
+	Stdio Transport = "stdio"
+)
+
+// Defaults that other layers apply too.
+const (
+	DefaultMaxMessage     = 32 << 20
+	DefaultMaxProcesses   = 64
+	DefaultSessionTimeout = 30 * time.Minute
+)
+
+// Config describes an upstream. Exactly one of Spawn, Dial and Invalid is set.
+// Zero values take the documented defaults.
+type Config struct {
+	Name string
+	// Identity is a digest of what defines a process or connection, after
+	// expansion. Instances are replaced when it changes, and only then. The
+	// list of URLs is not part of it: replicas come and go one by one.
+	Identity string
+
+	Spawn *Spawn
+	Dial  *Dial
+	// Invalid is why the definition cannot be used. It shows as bad_config.
+	Invalid error
+
+	Health healthcheck.Config
+	// HealthURI is fetched after each probe. A relative one is resolved
+	// against the replica's URL.
+	HealthURI string
+	Optional  bool
+
+	Isolation      Isolation
+	Policy         Policy
+	StartTimeout   time.Duration
+	CallTimeout    time.Duration
+	SessionTimeout time.Duration
+	MaxMessage     int
+
+	// Secrets are blanked out of stderr and error text.
+	Secrets []string
+	Logger  *zap.Logger
+	// Observe is told of each event, with no lock held. It may be nil.
+	Observe func(Event)
+}
+
+// Spawn describes a server that runs as a child process.
+type Spawn struct {
+	process.Spec
+	// Shown is the command line as status gives it, before expansion.
+	Shown        []string
+	Replicas     int
+	MaxProcesses int
+	MaxMemory    uint64
+	IdleStop     time.Duration
+	ForwardRoots bool
+}
+
+// Dial describes a server that is reached over HTTP.
+type Dial struct {
+	// Targets lists the replicas. It is called at the start and at each
+	// change of config, and also once a second if Dynamic is set.
+	Targets func(context.Context) ([]Target, error)
+	Dynamic bool
+	// Shown is the address as status gives it, before expansion and masked.
+	Shown        string
+	Transport    Transport
+	RoundTripper http.RoundTripper
+	// Header is sent with probes and with traffic.
+	Header http.Header
+	// ClientAuth says that the server authenticates clients itself, so a 401
+	// to a probe without credentials is not a failure.
+	ClientAuth bool
+}
+
+// Target is one dialled replica.
+type Target struct {
+	URL   string
+	Shown string
+}
+
+// EventKind names something that happened to an upstream.
+type EventKind string
+
+// The kinds of event. Healthy and Unhealthy are about one standing instance.
+const (
+	Healthy      EventKind = "healthy"
+	Unhealthy    EventKind = "unhealthy"
+	Restarted    EventKind = "restarted"
+	ToolsChanged EventKind = "tools_changed"
+	Probed       EventKind = "probed"
+	Retried      EventKind = "retried"
+)
+
+// Event is something that happened to an upstream.
+type Event struct {
+	Kind EventKind
+	// Instance is the replica's index.
+	Instance int
+	Reason   healthcheck.Reason
+	// Latency is set for Probed, and Change for ToolsChanged.
+	Latency time.Duration
+	Change  healthcheck.Change
+}
+
+func (c Config) withDefaults() *Config {
+	interval := 30 * time.Second
+	if c.Spawn != nil {
+		spawn := *c.Spawn
+		spawn.Replicas = cmp.Or(spawn.Replicas, 1)
+		spawn.MaxProcesses = cmp.Or(spawn.MaxProcesses, max(DefaultMaxProcesses, spawn.Replicas))
+		c.Spawn, interval = &spawn, 10*time.Second
+	}
+	c.Health.Interval = cmp.Or(c.Health.Interval, interval)
+	c.Health.Timeout = cmp.Or(c.Health.Timeout, 5*time.Second)
+	c.Health.Fails = cmp.Or(c.Health.Fails, 2)
+	c.Health.Passes = cmp.Or(c.Health.Passes, 1)
+	c.Isolation = cmp.Or(c.Isolation, PerSession)
+	c.Policy = cmp.Or(c.Policy, LeastConn)
+	c.StartTimeout = cmp.Or(c.StartTimeout, 2*time.Minute)
+	c.CallTimeout = cmp.Or(c.CallTimeout, 10*time.Minute)
+	c.SessionTimeout = cmp.Or(c.SessionTimeout, DefaultSessionTimeout)
+	c.MaxMessage = cmp.Or(c.MaxMessage, DefaultMaxMessage)
+	c.Logger = cmp.Or(c.Logger, zap.NewNop())
+	return &c
+}
