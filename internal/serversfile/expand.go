@@ -1,0 +1,107 @@
+package serversfile
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+var (
+	// reference matches ${…}, with one more inside it for ${A:-${B}}.
+	reference = regexp.MustCompile(`\$\{(?:\$\{[^{}]*\}|[^{}])*\}`)
+	// variable splits [source:]name[:-default]. What it does not match, such
+	// as a shell's ${1} or ${f%.txt}, is left for the command.
+	variable = regexp.MustCompile(`^(?:(\w+):(\w[\w.-]*)|([A-Za-z_]\w*|/))(:-.*)?$`)
+	// bareVariable is Gemini CLI's "$TOKEN" or "Bearer $TOKEN".
+	bareVariable = regexp.MustCompile(`^(\w+ )?\$([A-Za-z_]\w*)$`)
+)
+
+// publicVariables are no secrets; blanking them would garble every path in a log.
+var publicVariables = []string{"HOME", "PATH", "PWD", "TMPDIR", "USER"}
+
+// expander expands the variables of one entry. It keeps the first error.
+type expander struct {
+	scope
+	secrets []string
+	err     error
+}
+
+func (x *expander) expand(text string) string {
+	return reference.ReplaceAllStringFunc(text, func(ref string) string {
+		parts := variable.FindStringSubmatch(ref[2 : len(ref)-1])
+		if parts == nil {
+			return ref
+		}
+		value, err := x.lookup(parts[1], parts[2]+parts[3])
+		if fallback, has := strings.CutPrefix(parts[4], ":-"); has && value == "" {
+			return x.expand(fallback)
+		}
+		x.err = cmp.Or(x.err, err)
+		return value
+	})
+}
+
+func (x *expander) lookup(source, name string) (string, error) {
+	switch source {
+	case "":
+		switch name {
+		case "workspaceFolder", "workspaceRoot":
+			return x.folder, nil
+		case "workspaceFolderBasename":
+			return filepath.Base(x.folder), nil
+		case "userHome":
+			return os.UserHomeDir()
+		case "pathSeparator", "/":
+			return string(filepath.Separator), nil
+		}
+		fallthrough
+	case "env":
+		value, set := os.LookupEnv(name)
+		if !set {
+			return "", fmt.Errorf("variable %s is not set; set it in Caddy's environment, or write ${%[1]s:-default}", name)
+		}
+		if value != "" && !slices.Contains(publicVariables, name) {
+			x.secrets = append(x.secrets, value)
+		}
+		return value, nil
+	case "input":
+		for _, in := range x.inputs {
+			if in.ID == name && in.Default != nil {
+				return string(*in.Default), nil
+			}
+		}
+		return "", fmt.Errorf(`input %q has no default, and Caddy cannot ask; give it a "default", or use ${env:NAME}`, name)
+	}
+	return "", fmt.Errorf("only an editor can expand ${%s:%s}; use ${env:NAME}", source, name)
+}
+
+// into expands env or header values into dst. A null removes its key.
+func (x *expander) into(dst map[string]string, values map[string]*scalar) {
+	// In order, so that the same file always gives the same error and secrets.
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if values[key] == nil {
+			delete(dst, key)
+			continue
+		}
+		value := string(*values[key])
+		// Unless the variable is set, this may as well be a password.
+		if bare := bareVariable.FindStringSubmatch(value); bare != nil && os.Getenv(bare[2]) != "" {
+			value = bare[1] + "${env:" + bare[2] + "}"
+		}
+		dst[key] = x.expand(value)
+	}
+}
+
+// path expands a path and makes it absolute.
+func (x *expander) path(text string) string {
+	path := expandHome(x.expand(text))
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(x.folder, path)
+}

@@ -1,0 +1,165 @@
+package serversfile
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/joho/godotenv"
+	"github.com/tailscale/hujson"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// scope is one set of entries in a file, and what their variables refer to.
+type scope struct {
+	origin  string
+	entries map[string]json.RawMessage
+	inputs  []input
+	// folder is ${workspaceFolder}, and the base of relative paths.
+	folder string
+	// dir is where the client would run the servers, if the file tells.
+	dir string
+}
+
+// input is a value that VS Code would ask the user for.
+type input struct {
+	ID      string  `json:"id"`
+	Default *scalar `json:"default"`
+}
+
+// block holds servers under either of the names in use.
+type block struct {
+	MCPServers map[string]json.RawMessage `json:"mcpServers"`
+	Servers    map[string]json.RawMessage `json:"servers"`
+	Inputs     []input                    `json:"inputs"`
+}
+
+type document struct {
+	block
+	// Settings is the form in VS Code's settings.json.
+	Settings block            `json:"mcp"`
+	Projects map[string]block `json:"projects"`
+}
+
+func readScopes(path string) ([]scope, error) {
+	path, err := filepath.Abs(expandHome(path))
+	if err != nil {
+		return nil, err
+	}
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseScopes(path, text)
+}
+
+func parseScopes(path string, text []byte) ([]scope, error) {
+	doc, err := parseDocument(text)
+	if err != nil {
+		return nil, err
+	}
+
+	top := scope{origin: path, folder: filepath.Dir(path)}
+	if base := filepath.Base(top.folder); base == ".vscode" || base == ".cursor" {
+		top.folder = filepath.Dir(top.folder)
+		top.dir = top.folder
+	}
+	scopes := append(doc.scopes(top), doc.Settings.scopes(top)...)
+	for _, folder := range slices.Sorted(maps.Keys(doc.Projects)) {
+		project := scope{origin: fmt.Sprintf("%s (project %s)", path, folder), folder: folder}
+		// The file may come from another machine, or outlive the project.
+		if info, err := os.Stat(folder); err == nil && info.IsDir() {
+			project.dir = folder
+		}
+		scopes = append(scopes, doc.Projects[folder].scopes(project)...)
+	}
+	return scopes, nil
+}
+
+func (b block) scopes(base scope) []scope {
+	base.inputs = b.Inputs
+	other := base
+	base.entries, other.entries = b.MCPServers, b.Servers
+	return []scope{base, other}
+}
+
+func parseDocument(text []byte) (doc document, err error) {
+	// hujson wants a line end after a last comment. It keeps byte offsets.
+	plain, err := hujson.Standardize(append(slices.Clip(text), '\n'))
+	if err != nil {
+		message := strings.TrimPrefix(err.Error(), "hujson: ")
+		// The literal that hujson quotes may be a secret.
+		if place, _, found := strings.Cut(message, "invalid literal"); found {
+			message = place + `invalid value; put text in double quotes, on one line, and write a backslash as \\`
+		}
+		return doc, errors.New(message)
+	}
+
+	// Only the root and this member must have the right type. Settings files have
+	// members named "servers" or "projects" that are none of our business.
+	var required struct {
+		MCPServers map[string]json.RawMessage `json:"mcpServers"`
+	}
+	err = json.Unmarshal(plain, &required)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return doc, fmt.Errorf(`%s: found %s; want {"mcpServers": {"<name>": {…}}}`, position(plain[:wrong.Offset]), wrong.Value)
+	} else if err != nil {
+		return doc, err
+	}
+	_ = json.Unmarshal(plain, &doc)
+	return doc, nil
+}
+
+// position names the place at which before ends.
+func position(before []byte) string {
+	line := 1 + bytes.Count(before, []byte("\n"))
+	return fmt.Sprintf("line %d, column %d", line, len(before)-bytes.LastIndexByte(before, '\n'))
+}
+
+// ReadEnvFile reads a file of KEY=value lines. The path may start with "~".
+func ReadEnvFile(path string) (map[string]string, error) {
+	text, err := readText(expandHome(path))
+	if err != nil {
+		return nil, fmt.Errorf("env file %s: %w", path, err)
+	}
+	env, err := godotenv.UnmarshalBytes(text)
+	// godotenv's errors quote the file, secrets included, and it reads a last
+	// line without "=" as the value of an empty key.
+	if _, nameless := env[""]; err != nil || nameless {
+		return nil, fmt.Errorf("env file %s: each line must be KEY=value or a # comment, and each quote must be closed", path)
+	}
+	return env, nil
+}
+
+// readText reads UTF-8, or the UTF-16 that a byte-order mark announces.
+func readText(path string) ([]byte, error) {
+	data, err := os.ReadFile(path)
+	if failed, ok := errors.AsType[*os.PathError](err); ok {
+		return nil, failed.Err // Callers name the path.
+	}
+	text, _, err := transform.Bytes(unicode.BOMOverride(encoding.UTF8Validator), data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: not UTF-8; save the file as UTF-8", position(text))
+	}
+	return text, nil
+}
+
+func expandHome(path string) string {
+	rest, found := strings.CutPrefix(path, "~")
+	if !found || rest != "" && !os.IsPathSeparator(rest[0]) {
+		return path
+	}
+	home, err := os.UserHomeDir()
+	if err != nil {
+		return path
+	}
+	return home + rest
+}
