@@ -28,9 +28,10 @@ const (
 	HidePut = "hide-put"
 	// FailPut makes the tool [Put] answer with isError.
 	FailPut = "fail-put"
-	// Deaf stops a process from reading stdin after its next message.
-	Deaf = "deaf"
 )
+
+// Exited is the switch that [Args.Exit] turns on, and that [Args.Once] reads.
+const Exited = "exited"
 
 // Cancelled names the switch that a cancelled call with that text turns on.
 func Cancelled(text string) string { return "cancelled-" + text }

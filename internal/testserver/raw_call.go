@@ -85,8 +85,8 @@ func (s *rawServer) finish(args Args) {
 	for i := 0; args.Stderr != "" && i <= args.StderrRepeat; i++ {
 		fmt.Fprint(os.Stderr, args.Stderr)
 	}
-	if spent := args.Once && s.Dir.IsSet("exited"); args.Exit != 0 && !spent {
-		s.Dir.Set("exited")
+	if spent := args.Once && s.Dir.IsSet(Exited); args.Exit != 0 && !spent {
+		s.Dir.Set(Exited)
 		os.Exit(args.Exit)
 	}
 }

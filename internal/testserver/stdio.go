@@ -77,7 +77,6 @@ func (s *rawServer) serveStdio() error {
 		default:
 			go work()
 		}
-		s.waitWhile(Deaf)
 	}
 	s.Dir.Set(EndOfInput)
 	return lines.Err()
