@@ -56,22 +56,19 @@ func shared(name string, lines ...string) side {
 	return side{name: name, start: caddy{site: upstream(append(lines, "isolation shared")...)}.start}
 }
 
-// merged is this gateway with many servers of 50 tools behind one URL.
-func merged(name string, servers int) side {
-	site := "mcp_servers /mcp {\nisolation shared\n"
-	for i := range servers {
-		site += fmt.Sprintf("upstream s%d {\ncommand SERVER -tools 50\n}\n", i)
+// numbered repeats a block with the numbers from 0.
+func numbered(format string, count int) string {
+	var blocks strings.Builder
+	for i := range count {
+		fmt.Fprintf(&blocks, format+" {\ncommand SERVER -tools 50\n}\n", i)
 	}
-	return side{name: name, toolPrefix: "s0__", start: caddy{site: site + "}"}.start}
+	return blocks.String()
 }
 
-// monitored is this gateway with many servers, of which it serves only the health.
-func monitored(servers int) side {
-	site := "mcp_health /mcp\n"
-	for i := range servers {
-		site += fmt.Sprintf("mcp_upstream /s%d s%[1]d {\ncommand SERVER -tools 50\n}\n", i)
-	}
-	return side{name: ours, start: caddy{site: site}.start}
+// merged is this gateway with many servers behind one URL.
+func merged(name string, servers int) side {
+	site := "mcp_servers /mcp {\nisolation shared\n" + numbered("upstream s%d", servers) + "}"
+	return side{name: name, toolPrefix: "s0__", start: caddy{site: site}.start}
 }
 
 func supergatewayWith(path string, args ...string) side {
@@ -197,7 +194,7 @@ func rows() []row {
 		goals: []goal{versus(rate, "with", "without", 0.95)},
 	}, {
 		name: "health", about: "mcp_health with 200 upstreams, one client", clients: 1, work: health(200),
-		sides: []side{monitored(200)},
+		sides: []side{{name: ours, start: caddy{site: "mcp_health /mcp\n" + numbered("mcp_upstream /s%d s%[1]d", 200)}.start}},
 		goals: []goal{{p50, ours, nil, 0.001}},
 	}, {
 		name: "session-open", about: "initialize to first tools/list on server-everything, sessions a second apart", clients: 1, work: openSession,
