@@ -1,0 +1,186 @@
+package access
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/auth"
+	"github.com/modelcontextprotocol/go-sdk/oauthex"
+	"go.uber.org/zap"
+)
+
+const (
+	// MetadataPath, followed by an endpoint's path, is where RFC 9728 puts its metadata.
+	MetadataPath = "/.well-known/oauth-protected-resource"
+	// metadataQuery asks the endpoint's own URL for its metadata. Challenges
+	// point there when no route leads from MetadataPath to the endpoint.
+	metadataQuery = "oauth-protected-resource"
+)
+
+// OAuthConfig describes an OAuth 2.1 resource server.
+type OAuthConfig struct {
+	Issuer string
+	// Audience lists the accepted audiences. If it is empty, a token must be
+	// for the URL that it is sent to.
+	Audience []string
+	// Scopes must all be granted.
+	Scopes []string
+	// Hosts are the names that this server is known by. Any other Host header
+	// is only the client's word, and cannot choose the audience.
+	Hosts []string
+	// Routed reports whether a request like r, for a path under MetadataPath,
+	// would get this endpoint's metadata.
+	Routed func(r *http.Request, path string) bool
+	Logger *zap.Logger
+}
+
+// OAuth is a resource server, as the MCP authorization specification defines it.
+type OAuth struct {
+	cfg OAuthConfig
+	// bases are the audiences that are URLs.
+	bases  []*url.URL
+	tokens *verifier
+}
+
+// NewOAuth checks cfg. The issuer is not contacted until a token arrives.
+func NewOAuth(cfg OAuthConfig) (*OAuth, error) {
+	issuer, err := url.Parse(cfg.Issuer)
+	if err != nil || !isSecure(issuer) || issuer.User != nil || issuer.RawQuery != "" {
+		return nil, errors.New("auth oauth: the issuer must be an https URL (http only on loopback) with no credentials or query, such as https://auth.example.com")
+	}
+	for _, scope := range cfg.Scopes {
+		if scope == "" || strings.ContainsFunc(scope, func(r rune) bool { return r <= ' ' || r > '~' || r == '"' || r == '\\' }) {
+			return nil, fmt.Errorf("auth oauth: %q is not a scope; give each scope as a word of its own", scope)
+		}
+	}
+	o := &OAuth{cfg: cfg, tokens: newVerifier(cfg.Issuer, cfg.Logger)}
+	for _, audience := range cfg.Audience {
+		if audience == "" {
+			return nil, errors.New("auth oauth: an audience is empty; remove it or give the endpoint's public URL")
+		}
+		if u, err := url.Parse(strings.TrimSuffix(audience, "/")); err == nil && (u.Scheme == "https" || u.Scheme == "http") {
+			o.bases = append(o.bases, u)
+		}
+	}
+	return o, nil
+}
+
+func isSecure(u *url.URL) bool {
+	return u.Scheme == "https" && u.Host != "" || u.Scheme == "http" && isLoopbackName(u.Hostname())
+}
+
+// ServeMetadata answers r if it asks for protected-resource metadata. original
+// is its URL before rewrites.
+func (o *OAuth) ServeMetadata(w http.ResponseWriter, r *http.Request, original *url.URL) bool {
+	path, wellKnown := strings.CutPrefix(original.Path, MetadataPath)
+	if !wellKnown && original.RawQuery != metadataQuery {
+		return false
+	}
+	origin, _ := o.origin(r, path)
+	if r.Method == http.MethodOptions {
+		// The SDK's handler would refuse the Mcp-Protocol-Version that clients send.
+		w.Header().Set("Access-Control-Allow-Origin", anyOrigin)
+		if AnswerPreflight(w, r) {
+			return true
+		}
+	}
+	auth.ProtectedResourceMetadataHandler(&oauthex.ProtectedResourceMetadata{
+		Resource:               origin + escapePath(path),
+		AuthorizationServers:   []string{o.cfg.Issuer},
+		ScopesSupported:        o.cfg.Scopes,
+		BearerMethodsSupported: []string{"header"},
+	}).ServeHTTP(w, r)
+	return true
+}
+
+func (o *OAuth) identify(w http.ResponseWriter, r *http.Request, path, token string, sum digest) (string, *Refusal) {
+	origin, certain := o.origin(r, path)
+	if !certain && len(o.cfg.Audience) == 0 {
+		return "", &Refusal{http.StatusForbidden, "the config does not name this host, so a token's audience cannot be checked; " +
+			"set `audience` under `auth oauth` to the endpoint's public URL"}
+	}
+	grant, err := o.tokens.verify(r.Context(), token, sum)
+	if errors.Is(err, errIssuerDown) {
+		w.Header().Set("Retry-After", "5")
+		return "", &Refusal{http.StatusServiceUnavailable, err.Error()}
+	}
+	if err != nil {
+		return "", o.challenge(w, r, path, "invalid_token", err.Error())
+	}
+	listed := slices.ContainsFunc(o.cfg.Audience, func(audience string) bool { return oauthex.MatchesResource(grant.audience, audience) })
+	forThisURL := !listed && certain && oauthex.MatchesResource(grant.audience, origin+escapePath(path))
+	if !listed && !forThisURL {
+		return "", o.challenge(w, r, path, "invalid_token", "the token's audience is not this endpoint")
+	}
+	for _, scope := range o.cfg.Scopes {
+		if !slices.Contains(grant.scopes, scope) {
+			refusal := o.challenge(w, r, path, "insufficient_scope", "the token lacks the scope "+scope)
+			refusal.Status = http.StatusForbidden
+			return "", refusal
+		}
+	}
+	return grant.user, nil
+}
+
+// origin is the scheme and host at which clients reach path. It is certain when
+// the config vouches for it, and not only the request.
+func (o *OAuth) origin(r *http.Request, path string) (origin string, certain bool) {
+	for _, base := range o.bases {
+		rest, under := strings.CutPrefix(path, base.Path)
+		if under && (rest == "" || rest[0] == '/') && (len(o.bases) == 1 || base.Host == r.Host) {
+			return base.Scheme + "://" + base.Host, true
+		}
+	}
+	if r.TLS != nil || len(o.cfg.Audience) > 0 && first(r.Header, "X-Forwarded-Proto") == "https" {
+		origin = "https://" + r.Host
+	} else {
+		origin = "http://" + r.Host
+	}
+	return origin, len(o.cfg.Audience) == 0 && o.knowsHost(r)
+}
+
+// knowsHost reports whether r's Host is this server's, and not that of another
+// service whose tokens come from the same issuer.
+func (o *OAuth) knowsHost(r *http.Request) bool {
+	host := url.URL{Host: r.Host}
+	if listener, ok := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr); ok && host.Port() != "" {
+		if port, _ := strconv.Atoi(host.Port()); port != listener.Port {
+			return false
+		}
+	}
+	name := host.Hostname()
+	return slices.ContainsFunc(o.cfg.Hosts, func(known string) bool { return strings.EqualFold(known, name) }) ||
+		isLoopbackName(name) && isLocal(r)
+}
+
+// challenge sets the header of RFC 6750, section 3, and RFC 9728, section 5.1.
+func (o *OAuth) challenge(w http.ResponseWriter, r *http.Request, path, code, message string) *Refusal {
+	origin, _ := o.origin(r, path)
+	metadata := origin + escapePath(path) + "?" + metadataQuery
+	wellKnown := MetadataPath
+	if path != "/" {
+		wellKnown += path
+	}
+	if o.cfg.Routed(r, wellKnown) {
+		metadata = origin + escapePath(wellKnown)
+	}
+	header := fmt.Sprintf("Bearer resource_metadata=%q", metadata)
+	if len(o.cfg.Scopes) > 0 {
+		header += fmt.Sprintf(", scope=%q", strings.Join(o.cfg.Scopes, " "))
+	}
+	if code != "" {
+		header += fmt.Sprintf(", error=%q", code)
+	}
+	w.Header().Set("WWW-Authenticate", header)
+	return &Refusal{http.StatusUnauthorized, message}
+}
+
+func escapePath(path string) string {
+	return (&url.URL{Path: path}).EscapedPath()
+}
