@@ -18,6 +18,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/interop/issuer"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/interop/npm"
 )
 
@@ -150,19 +151,19 @@ func (c caddy) start(ctx context.Context, l *lab, g *gateway) error {
 	g.url, g.admin = &url.URL{Scheme: "http", Host: addresses[0], Path: "/mcp"}, addresses[1]
 	backend, storage := addresses[2], filepath.Join(l.dir, "storage")
 
-	var everything, issuer string
+	var everything, issuerURL string
 	switch {
 	case strings.Contains(c.site, "BACKEND"):
 		err = g.run(ctx, l.server, append([]string{"-http", backend}, c.backend...)...)
 	case strings.Contains(c.site, "EVERYTHING"):
 		everything, err = npm.Bin("mcp-server-everything")
 	case strings.Contains(c.site, "ISSUER"):
-		issuer, err = g.startIssuer()
+		issuerURL, err = g.startIssuer()
 	}
 	if err != nil {
 		return err
 	}
-	site := strings.NewReplacer("SERVER", strconv.Quote(l.server), "EVERYTHING", strconv.Quote(everything), "BACKEND", backend, "ISSUER", issuer).Replace(c.site)
+	site := strings.NewReplacer("SERVER", strconv.Quote(l.server), "EVERYTHING", strconv.Quote(everything), "BACKEND", backend, "ISSUER", issuerURL).Replace(c.site)
 	if c.tls {
 		site += "\ntls internal"
 		g.url.Scheme, g.rootCA = "https", filepath.Join(storage, "pki", "authorities", "local", "root.crt")
@@ -173,6 +174,19 @@ func (c caddy) start(ctx context.Context, l *lab, g *gateway) error {
 		return err
 	}
 	return g.run(ctx, l.caddy, "run", "--config", path, "--adapter", "caddyfile")
+}
+
+const audience = "https://bench.example/mcp"
+
+// startIssuer returns an OAuth issuer's URL, and gives the clients its token.
+func (g *gateway) startIssuer() (string, error) {
+	server, token, err := issuer.Start(audience, "")
+	if err != nil {
+		return "", err
+	}
+	g.stops = append(g.stops, server.Close)
+	g.header = []field{{"Authorization", "Bearer " + token}}
+	return server.URL, nil
 }
 
 // loopbackOnly makes a Node program listen on loopback: supergateway has no

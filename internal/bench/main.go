@@ -174,6 +174,12 @@ func (o options) measure(ctx context.Context, r row, l *lab, trials []*trial) {
 	}
 
 	each(func(t *trial) error {
+		if t.focus == "" {
+			return nil
+		}
+		return t.measureShare(ctx)
+	})
+	each(func(t *trial) error {
 		if o.profiles == "" || t.admin == "" || holds {
 			return nil
 		}

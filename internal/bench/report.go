@@ -20,12 +20,13 @@ const (
 	cpu                  // seconds of the gateway's CPU for one call
 	memory               // the gateway's peak resident bytes
 	held                 // bytes of live heap and stack that one call leaves
+	share                // the part of the gateway's CPU time that the side's focus takes
 	metricCount
 )
 
 type figures [metricCount]float64
 
-var metricNames = [metricCount]string{"calls/s", "p50", "p99", "CPU/call", "memory", "held each"}
+var metricNames = [metricCount]string{"calls/s", "p50", "p99", "CPU/call", "memory", "held each", "share of CPU"}
 
 func (m metric) format(value float64) string {
 	switch {
@@ -35,6 +36,8 @@ func (m metric) format(value float64) string {
 		return humanize.Comma(int64(value))
 	case m == memory || m == held:
 		return humanize.Bytes(uint64(max(value, 0)))
+	case m == share:
+		return fmt.Sprintf("%.1f%%", value*100)
 	case value < 1e-3:
 		return fmt.Sprintf("%.0f µs", value*1e6)
 	}
@@ -94,7 +97,7 @@ func (m metric) meets(value, target float64) bool {
 func report(r row, trials []*trial) string {
 	shown := metricNames[:held]
 	if trials[0].work.hold > 0 {
-		shown = metricNames[:]
+		shown = metricNames[:share]
 	}
 	lines := []string{"\t" + strings.Join(shown, "\t")}
 	var notes []string

@@ -32,6 +32,8 @@ type side struct {
 	work       work
 	toolPrefix string
 	header     []field
+	// focus is a pattern of functions whose share of the CPU time is measured.
+	focus string
 }
 
 func (s side) doing(w work) side       { s.work = w; return s }
@@ -189,9 +191,13 @@ func rows() []row {
 		},
 		goals: []goal{versus(rate, "key", "none", 0.9), versus(rate, "oauth", "none", 0.9)},
 	}, {
-		name: "metrics", about: "small call, 16 clients, without and with metrics", work: smallCall,
-		sides: []side{gateway.named("without"), {name: "with", start: caddy{global: "metrics", site: upstream(legacyServer, "isolation shared")}.start}},
-		goals: []goal{versus(rate, "with", "without", 0.95)},
+		// Our metrics have no switch, so a profile tells what they cost.
+		name: "metrics", about: "small call, 16 clients: what our metrics cost, and Caddy's own HTTP metrics", work: smallCall,
+		sides: []side{
+			{name: ours, start: gateway.start, focus: `callMetrics|prometheus`},
+			{name: "with Caddy's", start: caddy{global: "metrics", site: upstream(legacyServer, "isolation shared")}.start},
+		},
+		goals: []goal{{share, ours, nil, 0.05}, versus(rate, "with Caddy's", ours, 0)},
 	}, {
 		name: "health", about: "mcp_health with 200 upstreams, one client", clients: 1, work: health(200),
 		sides: []side{{name: ours, start: caddy{site: "mcp_health /mcp\n" + numbered("mcp_upstream /s%d s%[1]d", 200)}.start}},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"regexp"
 	"slices"
 	"strconv"
@@ -183,6 +184,26 @@ func (t *trial) profile(ctx context.Context, path string) error {
 		return err
 	}
 	return os.WriteFile(path, data, 0o644)
+}
+
+var focusedShare = regexp.MustCompile(`Showing nodes accounting for \S+, ([\d.]+)% of`)
+
+// measureShare finds how much of a CPU profile lies in or under the focus.
+func (t *trial) measureShare(ctx context.Context) error {
+	path := t.log + ".pprof"
+	if err := t.profile(ctx, path); err != nil {
+		return err
+	}
+	out, err := exec.CommandContext(ctx, "go", "tool", "pprof", "-top", "-nodefraction=0", "-focus="+t.focus, path).Output()
+	found := focusedShare.FindSubmatch(out)
+	if found == nil {
+		return cmp.Or(err, fmt.Errorf("pprof gave no share: %.200q", out))
+	}
+	percent, err := strconv.ParseFloat(string(found[1]), 64)
+	for i := range t.rounds {
+		t.rounds[i][share] = percent / 100
+	}
+	return err
 }
 
 // median returns the median over the rounds.
