@@ -1,0 +1,149 @@
+package healthcheck
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// Config says how to probe, and how many probes make a verdict.
+type Config struct {
+	Interval, Timeout time.Duration
+	Fails, Passes     int
+	// Tools must all be in the list.
+	Tools []string
+	// CallTool, if set, is called with CallArgs and must succeed.
+	CallTool string
+	CallArgs json.RawMessage
+	// Pin, if set, is the digest that the tool list must have.
+	Pin string
+}
+
+// Failure is an error with the reason that status gives for it.
+type Failure struct {
+	Reason Reason
+	Err    error
+}
+
+func (f *Failure) Error() string { return f.Err.Error() }
+func (f *Failure) Unwrap() error { return f.Err }
+
+// Failf makes a [Failure].
+func Failf(reason Reason, format string, args ...any) *Failure {
+	return &Failure{Reason: reason, Err: fmt.Errorf(format, args...)}
+}
+
+// Answered reports whether the server is at work, though not as it should be.
+// Restarting such a server would not help.
+func (r Reason) Answered() bool { return r == ToolsMissing || r == ToolsChanged || r == CheckFailed }
+
+// Caller sends one request, with parameters as JSON text, and returns its reply.
+type Caller func(ctx context.Context, method, params string) (*wire.Message, error)
+
+// maxPages stops a server whose cursors never end.
+const maxPages = 1000
+
+// Pages fetches all of a list, and hands each item to each.
+func Pages(ctx context.Context, call Caller, list wire.List, each func(item gjson.Result)) error {
+	params := "{}"
+	for range maxPages {
+		reply, err := call(ctx, list.Method, params)
+		if err != nil {
+			return err
+		}
+		if refusal := reply.Err(); refusal != nil {
+			return Failf(BadResponse, "%s failed: %w", list.Method, refusal)
+		}
+		items := reply.Field(list.Items)
+		if !items.IsArray() && items.Raw != "null" {
+			return Failf(BadResponse, "the result of %s has no %q array", list.Method, list.Items)
+		}
+		if items.IsArray() {
+			for _, item := range items.ForEach {
+				each(item)
+			}
+		}
+		cursor := reply.Field("nextCursor")
+		if cursor.Str == "" {
+			return nil
+		}
+		params = wire.Object(wire.Member("cursor", cursor.Raw))
+	}
+	return Failf(BadResponse, "%s has more than %d pages", list.Method, maxPages)
+}
+
+// Subject is a server to probe.
+type Subject struct {
+	Call Caller
+	// Capabilities is the JSON object that it advertised.
+	Capabilities string
+	// Ping is the method for a server that advertises no list.
+	Ping string
+	// Known is its last catalog, if any, which saves digesting the same list again.
+	Known *Catalog
+}
+
+// Probe lists the server's tools and checks them against cfg. It returns the
+// catalog whenever the list arrived, even with an error.
+func Probe(ctx context.Context, server Subject, cfg *Config) (*Catalog, error) {
+	tools, err := listTools(ctx, server)
+	if err != nil {
+		return nil, err
+	}
+	catalog := newCatalog(tools, server.Known)
+	missing := slices.DeleteFunc(slices.Clone(cfg.Tools), func(name string) bool { return catalog.Tool(name) != nil })
+	switch {
+	case len(missing) > 0:
+		return catalog, Failf(ToolsMissing, "the server does not list %s, which health_tools requires", strings.Join(missing, ", "))
+	case cfg.Pin != "" && cfg.Pin != catalog.Digest:
+		return catalog, Failf(ToolsChanged, "the tools have digest %s; review them, then update pin_tools", catalog.Digest)
+	case cfg.CallTool != "":
+		return catalog, callTool(ctx, server.Call, cfg)
+	}
+	return catalog, nil
+}
+
+func listTools(ctx context.Context, server Subject) (tools []gjson.Result, err error) {
+	offers := func(list wire.List) bool { return gjson.Get(server.Capabilities, list.Capability).Exists() }
+	if offers(wire.Tools) {
+		err = Pages(ctx, server.Call, wire.Tools, func(tool gjson.Result) { tools = append(tools, tool) })
+		return tools, err
+	}
+	method := server.Ping
+	if i := slices.IndexFunc(wire.Lists, offers); i >= 0 {
+		method = wire.Lists[i].Method
+	}
+	reply, err := server.Call(ctx, method, "{}")
+	if err == nil && reply.Err() != nil && method != server.Ping {
+		err = Failf(BadResponse, "%s failed: %w", method, reply.Err())
+	}
+	return nil, err
+}
+
+func callTool(ctx context.Context, call Caller, cfg *Config) error {
+	arguments := "{}"
+	if len(cfg.CallArgs) > 0 {
+		arguments = string(cfg.CallArgs)
+	}
+	reply, err := call(ctx, wire.MethodCallTool,
+		wire.Object(wire.Member("name", wire.Quote(cfg.CallTool)), wire.Member("arguments", arguments)))
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return Failf(CheckFailed, "health_call %s did not answer within health_timeout", cfg.CallTool)
+	case err != nil:
+		return err
+	case reply.Err() != nil:
+		return Failf(CheckFailed, "health_call %s failed: %w", cfg.CallTool, reply.Err())
+	case reply.ToolFailed:
+		return Failf(CheckFailed, "health_call %s reported an error: %.200s", cfg.CallTool, reply.Field("content.0.text").Str)
+	}
+	return nil
+}

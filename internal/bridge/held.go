@@ -1,0 +1,218 @@
+package bridge
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/tidwall/gjson"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	// holdFor is how long a call waits for a person's answer.
+	holdFor = 5 * time.Minute
+	// statePrefix tells our requestState from a server's own.
+	statePrefix = "caddy-held.1."
+)
+
+var errNoAnswer = errors.New("the client did not come back with its answer")
+
+// Held keeps legacy calls running while their modern clients fetch answers. A
+// requestState is a random key to one: it says nothing, and opens it once.
+type Held struct {
+	mu    sync.Mutex
+	calls map[string]*heldCall
+}
+
+type heldCall struct {
+	user, method, name string
+	cancel             context.CancelCauseFunc
+	expiry             *time.Timer
+	asked              chan struct{}
+	done               chan struct{}
+	reply              *wire.Message
+	err                error
+
+	mu sync.Mutex
+	// round is the request that is now open. Between rounds it is zero.
+	round     transport.Request
+	questions map[string]*heldQuestion
+	lastKey   int
+}
+
+type heldQuestion struct {
+	*wire.Message
+	answer chan string
+}
+
+// Resumes reports whether req comes back to a held call.
+func Resumes(req *wire.Message) bool { return strings.HasPrefix(req.RequestState(), statePrefix) }
+
+func (h *Held) run(ctx context.Context, req transport.Request, call func(context.Context, transport.Request) (*wire.Message, error)) (*wire.Message, error) {
+	c := &heldCall{
+		user: req.User, method: req.Method, name: req.Name, round: req,
+		asked: make(chan struct{}, 1), done: make(chan struct{}),
+	}
+	running, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	c.cancel = cancel
+	inner := req
+	inner.Peer, inner.Gone = c, nil
+	go func() {
+		defer cancel(nil)
+		defer close(c.done)
+		c.reply, c.err = call(running, inner)
+	}()
+	return h.await(ctx, c, req)
+}
+
+// Resume hands a client's answers to the call that asked for them.
+func (h *Held) Resume(ctx context.Context, req transport.Request) (*wire.Message, error) {
+	h.mu.Lock()
+	c := h.calls[req.RequestState()]
+	ours := c != nil && c.user == req.User && c.method == req.Method && c.name == req.Name
+	if ours {
+		delete(h.calls, req.RequestState())
+		c.expiry.Stop()
+	}
+	h.mu.Unlock()
+	if !ours {
+		return nil, wire.Errorf(jsonrpc.CodeInvalidParams,
+			"this requestState has expired, has been used, or is for another request; send the request again without it")
+	}
+
+	c.mu.Lock()
+	c.round = req
+	for key, answer := range gjson.ParseBytes(req.InputResponses()).ForEach {
+		if question := c.questions[key.Str]; question != nil && answer.IsObject() {
+			delete(c.questions, key.Str)
+			question.answer <- answer.Raw
+		}
+	}
+	c.mu.Unlock()
+	return h.await(ctx, c, req)
+}
+
+// await ends one round, with the call's reply or with its open questions.
+func (h *Held) await(ctx context.Context, c *heldCall, req transport.Request) (*wire.Message, error) {
+	for {
+		if questions := c.endRound(); questions != "" {
+			return wire.NewResult(req.ID, wire.Object(
+				wire.Member("resultType", wire.Quote(inputRequired)),
+				wire.Member("inputRequests", questions),
+				wire.Member("requestState", wire.Quote(h.keep(c))))), nil
+		}
+		select {
+		case <-c.asked:
+		case <-c.done:
+			if c.err != nil {
+				return nil, c.err
+			}
+			return c.reply.Relabel(req.ID, ""), nil
+		case <-ctx.Done():
+			c.cancel(context.Cause(ctx))
+			<-c.done
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (h *Held) keep(c *heldCall) (state string) {
+	state = statePrefix + rand.Text()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.calls == nil {
+		h.calls = make(map[string]*heldCall)
+	}
+	h.calls[state] = c
+	c.expiry = time.AfterFunc(holdFor, func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		delete(h.calls, state)
+		c.cancel(errNoAnswer)
+	})
+	return state
+}
+
+// Abandon cancels every call that is waiting for its client.
+func (h *Held) Abandon() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, c := range h.calls {
+		c.expiry.Reset(0)
+	}
+}
+
+// endRound is the open questions as inputRequests, or empty if there are none.
+func (c *heldCall) endRound() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	select {
+	case <-c.done:
+		return ""
+	default:
+	}
+	var members []string
+	for _, key := range slices.Sorted(maps.Keys(c.questions)) {
+		question := c.questions[key]
+		params := wire.Members(question.Params(), func(name string) bool { return name == "elicitationId" })
+		members = append(members, wire.Member(key, wire.Object(
+			wire.Member("method", wire.Quote(question.Method)), wire.Member("params", wire.Object(params)))))
+	}
+	if len(members) == 0 {
+		return ""
+	}
+	c.round = transport.Request{}
+	return wire.Object(members...)
+}
+
+// Tell implements [transport.Peer].
+func (c *heldCall) Tell(note *wire.Message) {
+	c.mu.Lock()
+	round := c.round
+	c.mu.Unlock()
+	if round.Peer != nil && (note.Method != wire.MethodProgress || round.Token != "") {
+		round.Peer.Tell(note.Relabel("", round.Token))
+	}
+}
+
+// Ask implements [transport.Peer].
+func (c *heldCall) Ask(ctx context.Context, asked *wire.Message) (*wire.Message, error) {
+	if asked.Method != wire.MethodElicit && asked.Method != wire.MethodSample && asked.Method != wire.MethodListRoots {
+		return nil, transport.Refusal(asked, "the client's protocol version has no such request")
+	}
+	question := &heldQuestion{asked, make(chan string, 1)}
+	c.mu.Lock()
+	if c.lastKey++; c.questions == nil {
+		c.questions = make(map[string]*heldQuestion)
+	}
+	key := "q" + strconv.Itoa(c.lastKey)
+	c.questions[key] = question
+	c.mu.Unlock()
+	defer func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.questions, key)
+	}()
+	select {
+	case c.asked <- struct{}{}:
+	default:
+	}
+	select {
+	case answer := <-question.answer:
+		return wire.NewResult(asked.ID, answer), nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	case <-c.done:
+		return nil, errNoAnswer
+	}
+}

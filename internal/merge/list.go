@@ -1,0 +1,120 @@
+package merge
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/tidwall/gjson"
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/bridge"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// patience is how long a list waits for one member.
+const patience = time.Second
+
+// offering is one member's part of a list, as JSON text.
+type offering struct {
+	server string
+	items  []string
+}
+
+// list answers with all of a list on one page, in the order of the members' names.
+func (v view) list(ctx context.Context, req transport.Request, list wire.List) (*wire.Message, error) {
+	if req.Param("cursor").Str != "" {
+		return nil, wire.Errorf(jsonrpc.CodeInvalidParams, "the merged server's lists have one page, so no cursor is valid")
+	}
+	offerings := v.gather(ctx, req, list)
+	size := 0
+	for _, o := range offerings {
+		for _, item := range o.items {
+			size += len(item) + len(o.server) + len(separator) + 1
+		}
+	}
+	var out strings.Builder
+	out.Grow(size + 64)
+	out.WriteString(`{"` + list.Items + `":[`)
+	comma, seen := "", make(map[string]bool)
+	for _, o := range offerings {
+		prefix := strings.TrimSuffix(wire.Quote(o.server+separator), `"`)
+		for _, item := range o.items {
+			if list.Capability == wire.Resources.Capability {
+				// The first server to offer a URI has it.
+				if uri := address(item); !seen[uri] {
+					seen[uri] = true
+					write(&out, comma, item)
+					comma = ","
+				}
+			} else if name := gjson.Get(item, "name"); name.Type == gjson.String {
+				write(&out, comma, item[:name.Index], prefix, item[name.Index+1:])
+				comma = ","
+			}
+		}
+	}
+	out.WriteString("]}")
+	reply := wire.NewResult(req.ID, out.String())
+	if req.Client == nil {
+		reply = bridge.Modernize(req.Method, reply)
+	}
+	return reply, nil
+}
+
+func write(out *strings.Builder, pieces ...string) {
+	for _, piece := range pieces {
+		out.WriteString(piece)
+	}
+}
+
+// address is the URI of a resource, or the URI template of a template.
+func address(item string) string {
+	if uri := gjson.Get(item, "uri"); uri.Exists() {
+		return uri.Str
+	}
+	return gjson.Get(item, "uriTemplate").Str
+}
+
+// gather fetches a list from every member that can serve it, side by side.
+func (v view) gather(ctx context.Context, req transport.Request, list wire.List) []offering {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	members := v.members.Load()
+	offerings := make([]offering, len(members.names))
+	var fetches sync.WaitGroup
+	for i, name := range members.names {
+		u := members.byName[name]
+		if serves(u) && u.Offers(list.Capability) && (req.Client != nil || !u.RefusesModern()) {
+			fetches.Go(func() { offerings[i] = offering{name, v.fetch(ctx, req, list, u)} })
+		}
+	}
+	fetches.Wait()
+	return offerings
+}
+
+func (v view) fetch(ctx context.Context, req transport.Request, list wire.List, u *upstream.Upstream) (items []string) {
+	// A list is no occasion for progress or questions, so no peer hears of any.
+	req.Browse, req.Peer = true, transport.Telling(func(*wire.Message) {})
+	call := func(ctx context.Context, method, params string) (*wire.Message, error) {
+		m := wire.NewRequest(method, params)
+		if req.Client == nil {
+			m = m.WithMeta(string(req.Meta()))
+		}
+		return v.conn(u).Call(ctx, req.With(m))
+	}
+	err := healthcheck.Pages(ctx, call, list, func(item gjson.Result) { items = append(items, item.Raw) })
+	if refusal, ok := errors.AsType[*wire.Error](err); err == nil || ok && refusal.Code == jsonrpc.CodeMethodNotFound {
+		return items
+	}
+	if list == wire.Tools && errors.Is(err, context.DeadlineExceeded) {
+		return u.ProbedTools()
+	}
+	u.Config().Logger.Warn("left out of a merged list", zap.String("method", list.Method), zap.String("error", u.Redact(err.Error())))
+	return nil
+}

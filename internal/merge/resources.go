@@ -1,0 +1,128 @@
+package merge
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/yosida95/uritemplate/v3"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// directoryLife is how long a directory is trusted for a URI that it has.
+const directoryLife = 5 * time.Second
+
+// directory says which member has which resource, as one client sees them.
+type directory struct {
+	mu        sync.Mutex
+	made      time.Time
+	owners    map[string]string
+	templates []template
+	// schemes has the members that list any URI of each scheme.
+	schemes map[string][]string
+}
+
+type template struct {
+	*uritemplate.Template
+	server string
+}
+
+// directoryOf is the directory that a user's modern requests share.
+func (s *Server) directoryOf(user string) *directory {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.directories[user] == nil {
+		s.directories[user] = new(directory)
+		time.AfterFunc(directoryLife, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.directories, user)
+		})
+	}
+	return s.directories[user]
+}
+
+// owners are the members that may have uri, the likeliest first. It belongs to
+// the first that lists it, or else to the first with a template that fits. One
+// that only a tool has named may be with any that lists URIs of its scheme.
+func (v view) owners(ctx context.Context, req transport.Request, uri string) []string {
+	d := v.directory()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if owner := d.find(uri); owner != "" && time.Since(d.made) < directoryLife && v.serving(owner) {
+		return []string{owner}
+	}
+	var resources []offering
+	var listing sync.WaitGroup
+	listing.Go(func() { resources = v.gather(ctx, req, wire.Resources) })
+	templates := v.gather(ctx, req, wire.Templates)
+	listing.Wait()
+	d.fill(resources, templates)
+	if owner := d.find(uri); owner != "" {
+		return []string{owner}
+	}
+	return d.schemes[scheme(uri)]
+}
+
+func (s *Server) serving(name string) bool {
+	u := s.members.Load().byName[name]
+	return u != nil && serves(u)
+}
+
+func (d *directory) fill(resources, templates []offering) {
+	d.made, d.owners, d.templates, d.schemes = time.Now(), make(map[string]string), nil, make(map[string][]string)
+	for i, o := range slices.Concat(resources, templates) {
+		for _, item := range o.items {
+			uri := address(item)
+			if d.owners[uri] == "" {
+				d.owners[uri] = o.server
+			}
+			if servers := d.schemes[scheme(uri)]; !slices.Contains(servers, o.server) {
+				d.schemes[scheme(uri)] = append(servers, o.server)
+			}
+			if i < len(resources) {
+				continue
+			}
+			if parsed, err := uritemplate.New(uri); err == nil {
+				d.templates = append(d.templates, template{parsed, o.server})
+			}
+		}
+	}
+}
+
+func (d *directory) find(uri string) string {
+	if owner := d.owners[uri]; owner != "" {
+		return owner
+	}
+	for _, t := range d.templates {
+		if t.Regexp().MatchString(uri) {
+			return t.server
+		}
+	}
+	return ""
+}
+
+func scheme(uri string) string {
+	scheme, _, _ := strings.Cut(uri, ":")
+	return scheme
+}
+
+func (v view) callResource(ctx context.Context, req transport.Request, uri string) (reply *wire.Message, err error) {
+	missing := wire.Errorf(jsonrpc.CodeInvalidParams, "no server has the resource %.200q", uri)
+	missing.Data = json.RawMessage(wire.Object(wire.Member("uri", wire.Quote(uri))))
+	if err = missing; req.Client != nil {
+		missing.Code = wire.CodeLegacyNotFound
+	}
+	for _, server := range v.owners(ctx, req, uri) {
+		if reply, err = v.call(ctx, server, req); err == nil && reply.Err() == nil {
+			break
+		}
+	}
+	return reply, err
+}

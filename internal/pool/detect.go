@@ -1,0 +1,169 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	// patience is how long server/discover goes unanswered before initialize is tried too.
+	patience = 2 * time.Second
+	// overtaken is how long an answer to server/discover may trail that to initialize.
+	overtaken = 250 * time.Millisecond
+)
+
+// declined reports whether err says only that the server wants another opening.
+func declined(err error) bool {
+	if status, ok := errors.AsType[*transport.StatusError](err); ok {
+		return status.Code != http.StatusUnauthorized && status.Code != http.StatusForbidden && !errors.Is(err, transport.ErrLost)
+	}
+	_, refused := errors.AsType[*Refused](err)
+	return refused || errors.Is(err, transport.ErrBadResponse)
+}
+
+// connect opens a link to a dialled replica, finding its era and transport.
+func (p *Pool) connect(ctx context.Context, r *run, inst *instance, dial *Dial) (l *Link, via Transport, err error) {
+	if via = dial.Transport; via != SSE {
+		if l, err = p.dial(ctx, r, inst, HTTP, true, nil); err != nil {
+			return nil, "", err
+		}
+		// Some legacy servers leave a request that they do not know unanswered.
+		deadline, _ := ctx.Deadline()
+		asking, cancel := context.WithTimeout(ctx, time.Until(deadline)/2)
+		defer cancel()
+		var greeting Greeting
+		if greeting, err = l.discover(asking); declined(err) || errors.Is(err, context.DeadlineExceeded) {
+			greeting, err = l.initialize(ctx, l.hello(nil))
+		}
+		if err == nil || p.excuses(err) {
+			l.Greeting = greeting
+			return l, HTTP, nil
+		}
+		l.Retire()
+		if via == HTTP || !declined(err) {
+			return nil, "", err
+		}
+	}
+	l, sseErr := p.dial(ctx, r, inst, SSE, true, nil)
+	if sseErr == nil {
+		if l.Greeting, sseErr = l.initialize(ctx, l.hello(nil)); sseErr != nil {
+			l.Retire()
+		}
+	} else if p.excuses(sseErr) {
+		l, sseErr = p.dial(ctx, r, inst, HTTP, true, nil) // a link that only stands for the replica
+	} else if _, hasStatus := errors.AsType[*transport.StatusError](sseErr); hasStatus && err != nil {
+		sseErr = err // it is not HTTP+SSE either, and the first error says more
+	}
+	return l, SSE, sseErr
+}
+
+// excuses reports whether err is a 401 that a probe without credentials must expect.
+func (p *Pool) excuses(err error) bool {
+	dial := p.Config().Dial
+	status, ok := errors.AsType[*transport.StatusError](err)
+	return ok && status.Code == http.StatusUnauthorized && dial != nil && dial.ClientAuth && dial.Header.Get("Authorization") == ""
+}
+
+// errAgain asks for a new process, as this one was spent on finding the era.
+var errAgain = errors.New("the process is of no use after finding its era")
+
+// detection finds a spawned server's era, over as many processes as it takes.
+type detection struct {
+	// version is the era as far as it is known.
+	version string
+	// fragile is set when a process has exited while server/discover was open.
+	fragile bool
+}
+
+func (d *detection) greet(ctx context.Context, l *Link) (greeting Greeting, err error) {
+	switch {
+	case wire.IsModern(d.version):
+		if greeting, err = l.discover(ctx); declined(err) {
+			return l.initialize(ctx, l.hello(nil))
+		}
+	case d.version != "":
+		if greeting, err = l.initialize(ctx, l.hello(nil)); declined(err) {
+			if modern, again := l.discover(ctx); again == nil {
+				return modern, nil
+			}
+		}
+	case d.fragile:
+		return d.confirmFragile(ctx, l)
+	default:
+		greeting, err = d.tryBoth(ctx, l)
+		if ended, ok := errors.AsType[exit](err); ok && !ended.signalled {
+			d.fragile = true
+			return greeting, errAgain
+		}
+	}
+	return greeting, err
+}
+
+// tryBoth sends server/discover, and then initialize if that is refused or
+// unanswered. Silence proves nothing: the server may still be installing.
+func (d *detection) tryBoth(ctx context.Context, l *Link) (Greeting, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var modern Greeting
+	var discoverErr error
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		modern, discoverErr = l.discover(ctx)
+	}()
+	deadline, _ := ctx.Deadline()
+	select {
+	case <-answered:
+		if !declined(discoverErr) {
+			return modern, discoverErr
+		}
+		return l.initialize(ctx, l.hello(nil))
+	case <-time.After(min(patience, time.Until(deadline)/2)):
+	}
+
+	legacy, err := l.initialize(ctx, l.hello(nil))
+	select {
+	case <-answered:
+	case <-time.After(overtaken):
+		return legacy, err
+	}
+	switch {
+	case discoverErr != nil:
+		return legacy, err
+	case declined(err):
+		return modern, nil
+	}
+	d.version = modern.Version // it took both, and one process speaks one era
+	return Greeting{}, errAgain
+}
+
+// confirmFragile greets a server whose last process exited on server/discover.
+// That exit may have had another cause, so the question is put once more.
+func (d *detection) confirmFragile(ctx context.Context, l *Link) (Greeting, error) {
+	legacy, err := l.initialize(ctx, l.hello(nil))
+	if err != nil {
+		return legacy, err
+	}
+	if modern, ok := l.rediscover(ctx); ok {
+		d.version = modern.Version
+		return Greeting{}, errAgain
+	}
+	if d.version = legacy.Version; !l.Live() {
+		return Greeting{}, errAgain
+	}
+	return legacy, nil
+}
+
+// rediscover asks a server that is known to be running whether it is modern.
+func (l *Link) rediscover(ctx context.Context) (Greeting, bool) {
+	deadline, _ := ctx.Deadline()
+	ctx, cancel := context.WithTimeout(ctx, min(2*overtaken, time.Until(deadline)/2))
+	defer cancel()
+	greeting, err := l.discover(ctx)
+	return greeting, err == nil
+}

@@ -1,0 +1,162 @@
+package pool
+
+import (
+	"context"
+	"net/http"
+	"slices"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/tidwall/gjson"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const clientInfo = `{"name":"caddy-mcp-upstream","version":"1"}`
+
+// Greeting is how a server answered initialize or server/discover. It is zero
+// for one that tells only authenticated clients.
+type Greeting struct {
+	// Version is the protocol version that the link speaks.
+	Version string
+	Reply   *wire.Message
+	// Capabilities is a JSON object.
+	Capabilities string
+}
+
+// Modern reports whether the link speaks a revision that has no handshake.
+func (g *Greeting) Modern() bool { return wire.IsModern(g.Version) }
+
+// Offers reports whether the server advertises the capability at a gjson path.
+func (g *Greeting) Offers(path string) bool {
+	capability := gjson.Get(g.Capabilities, path)
+	return capability.IsObject() || capability.Bool()
+}
+
+// ping is the cheapest request of the link's era.
+func (g *Greeting) ping() string {
+	if g.Modern() {
+		return wire.MethodDiscover
+	}
+	return wire.MethodPing
+}
+
+// dual reports whether a modern server says that it speaks a legacy revision too.
+func (g *Greeting) dual() bool {
+	return g.Modern() && slices.ContainsFunc(g.Reply.Field("supportedVersions").Array(),
+		func(v gjson.Result) bool { return !wire.IsModern(v.Str) })
+}
+
+func (g *Greeting) era() string {
+	switch {
+	case g.dual():
+		return "dual"
+	case g.Modern():
+		return "modern"
+	case g.Version != "":
+		return "legacy"
+	}
+	return ""
+}
+
+// knowledge is what has been learned of the server, and need not be found again.
+type knowledge struct {
+	greeting Greeting
+	era      string
+	via      Transport
+	// modernOnly is set once the server has refused a client's initialize.
+	modernOnly bool
+}
+
+func (p *Pool) known() Greeting {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.run.known.greeting
+}
+
+// Offers reports whether the server advertises a capability, or may.
+func (p *Pool) Offers(capability string) bool {
+	known := p.known()
+	return known.Version == "" || known.Offers(capability)
+}
+
+// RefusesModern reports whether the server is known to be closed to modern
+// clients: it is legacy, and its isolation does not let them share it.
+func (p *Pool) RefusesModern() bool {
+	known := p.known()
+	return known.Version != "" && !known.Modern() && p.Config().Isolation == PerSession
+}
+
+// capabilities are those of the gateway itself. It declares whatever a client
+// that shares the link might offer, and refuses for the clients that do not.
+func (l *Link) capabilities() string {
+	cfg, roots := l.pool.Config(), ""
+	if cfg.Spawn != nil && cfg.Spawn.ForwardRoots || cfg.Dial != nil && cfg.Isolation != PerSession {
+		roots = `"roots":{}`
+	}
+	return wire.Object(`"sampling":{},"elicitation":{"form":{},"url":{}}`, roots)
+}
+
+// Own makes a request of the gateway's own, in the link's version.
+func (l *Link) Own(method, params string) transport.Request { return l.own(l.Version, method, params) }
+
+// own makes a request of the gateway's own in the given version.
+func (l *Link) own(version, method, params string) transport.Request {
+	m := wire.NewRequest(method, params)
+	if wire.IsModern(version) {
+		m = m.WithMeta(wire.Object(
+			wire.Member(mcp.MetaKeyProtocolVersion, wire.Quote(version)),
+			wire.Member(mcp.MetaKeyClientInfo, clientInfo),
+			wire.Member(mcp.MetaKeyClientCapabilities, l.capabilities())))
+	}
+	return transport.Request{Message: m}
+}
+
+// hello is the gateway's own initialize request.
+func (l *Link) hello(header http.Header) transport.Request {
+	req := l.own("", wire.MethodInitialize, wire.Object(
+		wire.Member("protocolVersion", wire.Quote(wire.LegacyVersion)),
+		wire.Member("capabilities", l.capabilities()), wire.Member("clientInfo", clientInfo)))
+	req.Header = header
+	return req
+}
+
+// Refused is a server's error in answer to a handshake.
+type Refused struct{ Reply *wire.Message }
+
+func (r *Refused) Error() string { return "the server refused the handshake: " + r.Reply.Err().Message }
+
+func (l *Link) initialize(ctx context.Context, hello transport.Request) (Greeting, error) {
+	reply, err := l.conn.Call(ctx, hello)
+	if err != nil {
+		return Greeting{}, err
+	}
+	if reply.Err() != nil {
+		return Greeting{}, &Refused{reply}
+	}
+	version := reply.Field("protocolVersion").Str
+	if version == "" {
+		return Greeting{}, healthcheck.Failf(healthcheck.BadResponse, "the result of initialize has no protocolVersion")
+	}
+	if wire.IsModern(version) {
+		version = wire.LegacyVersion // whatever it is called, it began with a handshake
+	}
+	err = l.conn.Notify(ctx, hello.With(wire.NewNotification(wire.MethodInitialized, "{}")))
+	return Greeting{version, reply, reply.Field("capabilities").Raw}, err
+}
+
+func (l *Link) discover(ctx context.Context) (Greeting, error) {
+	reply, err := l.conn.Call(ctx, l.own(wire.ModernVersion, wire.MethodDiscover, "{}"))
+	if err != nil {
+		return Greeting{}, err
+	}
+	if !slices.ContainsFunc(reply.Field("supportedVersions").Array(), func(v gjson.Result) bool { return v.Str == wire.ModernVersion }) {
+		if reply.Err() == nil {
+			reply = wire.NewError(reply.ID, wire.Errorf(jsonrpc.CodeInvalidRequest, "it does not list %s", wire.ModernVersion))
+		}
+		return Greeting{}, &Refused{reply}
+	}
+	return Greeting{wire.ModernVersion, reply, reply.Field("capabilities").Raw}, nil
+}

@@ -1,0 +1,212 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/process"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// Link is one process or upstream session of a pool. It is a [transport.Conn]
+// that keeps to the pool's rules of health, time and draining.
+type Link struct {
+	Greeting
+
+	pool *Pool
+	run  *run
+	// inst is whose health the link shares: its own process's, or its replica's.
+	inst     *instance
+	standing bool
+	conn     transport.Link
+	proc     *process.Process
+	owner    atomic.Pointer[transport.Peer]
+
+	// ctx ends when the link takes no more calls.
+	ctx    context.Context
+	retire context.CancelCauseFunc
+
+	// Guarded by the pool's lock.
+	calls    map[*call]struct{}
+	holds    int
+	lastUsed time.Time
+	// unresponsive says that the link has failed a probe while it drains.
+	unresponsive bool
+	// hung makes the process end without grace.
+	hung   bool
+	stderr []string
+}
+
+// Context ends when the link takes no more calls.
+func (l *Link) Context() context.Context { return l.ctx }
+
+// Retire lets the link's calls finish, then ends it.
+func (l *Link) Retire() { l.retire(errReplaced) }
+
+// Live reports whether the link has been neither retired nor broken.
+func (l *Link) Live() bool { return l.ctx.Err() == nil && l.conn.Context().Err() == nil }
+
+// SetOwner says who takes the messages that belong to no one call.
+func (l *Link) SetOwner(owner transport.Peer) { l.owner.Store(&owner) }
+
+// Hold marks the link as in use by an open stream, until release is called.
+func (l *Link) Hold() (release func()) {
+	l.use(func() { l.holds++ })
+	return sync.OnceFunc(func() { l.use(func() { l.holds-- }) })
+}
+
+func (l *Link) use(change func()) {
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	change()
+	l.lastUsed = time.Now()
+	l.pool.lastUsed = l.lastUsed
+	if len(l.calls) == 0 && l.ctx.Err() != nil {
+		l.pool.announce()
+	}
+}
+
+// idleFor is how long the link has had no call and no stream.
+func (l *Link) idleFor() time.Duration {
+	if len(l.calls) > 0 || l.holds > 0 || l.lastUsed.IsZero() {
+		return 0
+	}
+	return time.Since(l.lastUsed)
+}
+
+// awaited reports whether a caller still waits for a reply on the link.
+func (l *Link) awaited() bool {
+	for c := range l.calls {
+		if !c.forsaken() {
+			return true
+		}
+	}
+	return false
+}
+
+// Notify implements [transport.Conn].
+func (l *Link) Notify(ctx context.Context, note transport.Request) error {
+	ctx, cancel := context.WithTimeout(ctx, l.pool.Config().Health.Timeout)
+	defer cancel()
+	return l.conn.Notify(ctx, note)
+}
+
+// Call implements [transport.Conn]. It waits while the instance is busy.
+func (l *Link) Call(ctx context.Context, req transport.Request) (*wire.Message, error) {
+	if req.Method == wire.MethodListen {
+		return l.listen(ctx, req)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	c := &call{link: l, request: req.Message, peer: req.Peer, gone: req.Gone, cancel: cancel}
+	if err := l.admit(ctx, c.begin); err != nil {
+		return nil, err
+	}
+	defer l.use(c.end)
+	if req.Peer != nil {
+		req.Peer = c
+	}
+	return l.send(ctx, req)
+}
+
+// listen runs a request that has no deadline, and that draining does not wait for.
+func (l *Link) listen(ctx context.Context, req transport.Request) (*wire.Message, error) {
+	if err := l.admit(ctx, func() {}); err != nil {
+		return nil, err
+	}
+	if req.Gone != nil { // a client's stream, not one that the gateway keeps for itself
+		defer l.Hold()()
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(l.ctx, func() { cancel(ErrMoved) })()
+	return l.send(ctx, req)
+}
+
+// admit waits until the link can take a call, then runs begin under the lock.
+func (l *Link) admit(ctx context.Context, begin func()) (err error) {
+	p := l.pool
+	waitErr := p.awaitServing(ctx, func() bool {
+		outage := p.outage()
+		switch {
+		case !l.Live():
+			err = ErrMoved
+		case outage != nil && (outage.Reason.Answered() || l.inst.role == roleReplica):
+			// A check that the replicas fail holds for every process of the program.
+			err = outage
+		case l.inst.tracker.Admitted():
+			begin()
+		case l.inst.role == roleReplica && p.anotherReady(l.inst):
+			err = ErrMoved
+		default:
+			return false
+		}
+		return true
+	})
+	if waitErr != nil {
+		return waitErr
+	}
+	return err
+}
+
+// send makes the call, and acts on what its failure says about the instance.
+func (l *Link) send(ctx context.Context, req transport.Request) (*wire.Message, error) {
+	reply, err := l.conn.Call(ctx, l.mirror(req))
+	switch {
+	case errors.Is(err, transport.ErrUnreachable):
+		l.pool.eject(l.inst, Diagnose(err))
+	case errors.Is(err, transport.ErrLost), errors.Is(err, transport.ErrSessionGone), errors.Is(err, transport.ErrBadResponse):
+		l.inst.prompt()
+	}
+	return reply, err
+}
+
+// mirror adds the Mcp-Param-* headers that a modern HTTP server expects. They
+// are made from the body, as the client's own may not have got through Caddy.
+func (l *Link) mirror(req transport.Request) transport.Request {
+	if l.proc != nil || req.Method != wire.MethodCallTool || !wire.IsModern(req.Version) {
+		return req
+	}
+	tool := l.pool.Catalog().Tool(req.Name)
+	if tool == nil || len(tool.Mirrored) == 0 {
+		return req
+	}
+	header := http.Header{}
+	maps.Copy(header, req.Header)
+	for _, mirror := range tool.Mirrored {
+		if value, ok := mirror.Value(req.Message); ok {
+			header.Set(wire.HeaderParam+mirror.Header, wire.EncodeHeader(value))
+		}
+	}
+	req.Header = header
+	return req
+}
+
+// Repeatable reports whether it is safe to send req a second time.
+func (p *Pool) Repeatable(req *wire.Message) bool {
+	if req.Method != wire.MethodCallTool {
+		return wire.IsRepeatable(req.Method)
+	}
+	tool := p.Catalog().Tool(req.Name)
+	return tool != nil && tool.Repeatable
+}
+
+// linkOwner passes on what belongs to no call, to whoever owns the link by then.
+type linkOwner struct{ *Link }
+
+func (o linkOwner) Tell(note *wire.Message) {
+	if o.standing && note.Method == wire.MethodToolsChanged {
+		o.inst.prompt()
+	}
+	(*o.owner.Load()).Tell(note)
+}
+
+func (o linkOwner) Ask(ctx context.Context, question *wire.Message) (*wire.Message, error) {
+	return (*o.owner.Load()).Ask(ctx, question)
+}

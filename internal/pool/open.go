@@ -1,0 +1,205 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/process"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	keptStderr = 50
+	// stderrTail is how many of a process's last lines are logged with its exit.
+	stderrTail = 10
+	// settle is how long an exit and the end of stdout wait for each other.
+	settle = 25 * time.Millisecond
+)
+
+// exit is a process that has ended by itself.
+type exit struct {
+	error
+	signalled bool
+}
+
+func (p *Pool) newLink(r *run, inst *instance, standing bool) (*Link, transport.Options) {
+	l := &Link{pool: p, run: r, inst: inst, standing: standing, calls: make(map[*call]struct{})}
+	l.ctx, l.retire = context.WithCancelCause(inst.ctx)
+	l.SetOwner(transport.Telling(func(*wire.Message) {}))
+	cfg := p.Config()
+	return l, transport.Options{
+		Owner: linkOwner{l}, MaxMessage: cfg.MaxMessage, Logger: cfg.Logger,
+		OnNoise: func(line string) {
+			p.Config().Logger.Info("skipped output that is not JSON-RPC", zap.String("line", p.Redact(line)))
+		},
+	}
+}
+
+// spawn starts a process, for which the caller has counted one in p.processes.
+func (p *Pool) spawn(r *run, inst *instance, spec *Spawn) (*Link, error) {
+	l, opts := p.newLink(r, inst, inst.role == roleReplica)
+	proc, err := process.Start(spec.Spec, l.logStderr)
+	if err != nil {
+		l.retire(err)
+		p.update(l.uncount)
+		return nil, healthcheck.Failf(healthcheck.Exited, "cannot start the server: %w", err)
+	}
+	if !spec.ForwardRoots {
+		opts.Owner = transport.RootlessPeer{Peer: opts.Owner}
+	}
+	stdio := transport.NewStdio(proc.Stdin, proc.Stdout, opts)
+	if l.proc, l.conn = proc, stdio; !spec.ForwardRoots {
+		l.conn = transport.Rootless{Link: stdio}
+	}
+	go l.watchExit(stdio.Broken())
+	p.adopt(l)
+	return l, nil
+}
+
+// dial makes a link to a replica. Over HTTP+SSE it connects, with header.
+func (p *Pool) dial(ctx context.Context, r *run, inst *instance, via Transport, standing bool, header http.Header) (*Link, error) {
+	l, opts := p.newLink(r, inst, standing)
+	endpoint, err := p.endpoint(inst)
+	if err == nil && via == SSE {
+		l.conn, err = transport.DialSSE(ctx, endpoint, header, opts)
+	} else if err == nil {
+		l.conn = transport.NewStreamable(endpoint, opts)
+	}
+	if err != nil {
+		l.retire(err)
+		return nil, err
+	}
+	p.adopt(l)
+	return l, nil
+}
+
+// endpoint is how to reach a dialled instance, or a spawned one's health_uri.
+func (p *Pool) endpoint(inst *instance) (transport.Endpoint, error) {
+	target, err := url.Parse(inst.target.URL)
+	if err != nil {
+		return transport.Endpoint{}, healthcheck.Failf(healthcheck.BadConfig, "%s is not a URL", inst.target.Shown)
+	}
+	endpoint := transport.Endpoint{URL: target, RoundTripper: http.DefaultTransport}
+	if dial := p.Config().Dial; dial != nil {
+		endpoint.RoundTripper, endpoint.Header = dial.RoundTripper, dial.Header
+	}
+	// A stopped instance must not be sent the credentials of the config that replaced it.
+	return endpoint, context.Cause(inst.ctx)
+}
+
+// adopt has the pool see l through to its end.
+func (p *Pool) adopt(l *Link) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.links[l] = struct{}{}
+	context.AfterFunc(l.conn.Context(), func() { l.retire(context.Cause(l.conn.Context())) })
+	context.AfterFunc(l.ctx, l.finish)
+}
+
+// finish ends a retired link, once its calls have.
+func (l *Link) finish() {
+	p := l.pool
+	p.update(func() {})
+	hung := l.drain()
+	l.conn.End(context.Cause(l.ctx))
+	if l.proc != nil && hung {
+		l.proc.Kill()
+	} else if l.proc != nil {
+		l.proc.Stop()
+	}
+	p.update(func() {
+		delete(p.links, l)
+		if l.proc != nil {
+			l.uncount()
+		}
+	})
+}
+
+// drain waits for the link's calls, and reports whether its server has hung.
+// It goes on probing, so that safe calls can leave a server that has frozen.
+func (l *Link) drain() (hung bool) {
+	p := l.pool
+	for {
+		limit := p.Config().Health.Timeout
+		waiting, cancel := context.WithTimeout(l.conn.Context(), limit)
+		err := p.await(waiting, func() bool {
+			hung = l.hung || l.unresponsive
+			return l.hung || len(l.calls) == 0
+		})
+		if cancel(); err == nil || l.conn.Context().Err() != nil {
+			return hung
+		}
+		asking, cancel := context.WithTimeout(l.conn.Context(), limit)
+		go func() {
+			_ = p.await(asking, func() bool { return len(l.calls) == 0 })
+			cancel()
+		}()
+		_, err = l.conn.Call(asking, l.Own(l.ping(), "{}"))
+		cancel()
+		p.update(func() { l.unresponsive = errors.Is(err, context.DeadlineExceeded) })
+	}
+}
+
+func (l *Link) uncount() {
+	l.pool.processes--
+	if !l.standing {
+		l.run.private--
+	}
+}
+
+// watchExit fails the link as soon as its process is of no more use.
+func (l *Link) watchExit(stdoutEnded <-chan struct{}) {
+	other, wait := l.proc.Exited(), 2*settle
+	select {
+	case <-l.proc.Exited():
+		other, wait = stdoutEnded, settle
+	case <-stdoutEnded:
+	}
+	select {
+	case <-other:
+	case <-time.After(wait):
+	}
+	if l.conn.Context().Err() != nil {
+		return // we ended it
+	}
+
+	cause := exit{error: errors.New("the server closed its stdout")}
+	fields := []zap.Field{zap.Int("pid", l.proc.PID)}
+	select {
+	case <-l.proc.Exited():
+		state := l.proc.State()
+		cause = exit{fmt.Errorf("the server exited (%s)", state), state.ExitCode() < 0}
+		fields = append(fields, zap.Int("exit_code", state.ExitCode()), zap.Stringer("state", state))
+	default:
+	}
+	l.pool.mu.Lock()
+	tail := slices.Clone(l.stderr)
+	l.pool.mu.Unlock()
+	if len(tail) > 0 {
+		cause.error = fmt.Errorf("%w; its stderr ends: %.1000s", cause.error, strings.Join(tail[max(0, len(tail)-3):], " | "))
+	}
+	// Retire first, so that the calls that now fail are not sent here again.
+	failure := &healthcheck.Failure{Reason: healthcheck.Exited, Err: cause}
+	l.retire(failure)
+	l.conn.End(failure)
+	l.pool.Config().Logger.Warn("server exited", append(fields, zap.Strings("stderr", tail))...)
+}
+
+func (l *Link) logStderr(line string) {
+	p := l.pool
+	line = p.Redact(line)
+	p.mu.Lock()
+	l.stderr, p.stderr = keepLast(l.stderr, line, stderrTail), keepLast(p.stderr, line, keptStderr)
+	p.mu.Unlock()
+	p.Config().Logger.Info("stderr", zap.String("line", line))
+}

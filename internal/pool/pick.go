@@ -1,0 +1,140 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+)
+
+// ErrMoved says that a link has been retired or ejected, and that the request
+// can go to another.
+var ErrMoved = errors.New("the request was moved to another instance")
+
+// Unavailable says that no instance can take a request.
+type Unavailable struct {
+	Reason healthcheck.Reason
+	// Advice takes the reason's place when the trouble is this caller's alone.
+	Advice string
+}
+
+func (u *Unavailable) Error() string {
+	if u.Advice != "" {
+		return "unavailable: " + u.Advice
+	}
+	return fmt.Sprintf("unavailable (%s)", u.Reason)
+}
+
+// Lease is a link that the sender of req may share with others: its user's
+// under user isolation, and else a replica's. It prefers any to avoid.
+func (p *Pool) Lease(ctx context.Context, req transport.Request, avoid *Link) (*Link, error) {
+	if p.Config().Isolation == PerUser {
+		return p.forUser(ctx, req, avoid)
+	}
+	return p.standing(ctx, avoid)
+}
+
+// standing picks a ready replica. It waits while one is on its way.
+func (p *Pool) standing(ctx context.Context, avoid *Link) (link *Link, err error) {
+	waitErr := p.awaitServing(ctx, func() bool {
+		if p.mode == idle {
+			p.enter(active)
+		}
+		if link = p.choose(avoid); link != nil {
+			p.lastUsed = time.Now()
+		} else if outage := p.outage(); outage != nil {
+			err = outage
+		}
+		return link != nil || err != nil
+	})
+	if waitErr != nil {
+		return nil, waitErr
+	}
+	return link, err
+}
+
+// awaitServing is await on behalf of a request, which does not wait for ever.
+func (p *Pool) awaitServing(ctx context.Context, done func() bool) error {
+	p.mu.Lock()
+	ok := done()
+	p.mu.Unlock()
+	if ok {
+		return nil
+	}
+	cfg := p.Config()
+	ctx, cancel := context.WithTimeoutCause(ctx, max(cfg.StartTimeout, cfg.CallTimeout), &Unavailable{Reason: healthcheck.Unresponsive})
+	defer cancel()
+	return p.await(ctx, done)
+}
+
+func (p *Pool) choose(avoid *Link) *Link {
+	var ready int
+	for _, inst := range p.run.replicas {
+		if inst.ready() {
+			ready++
+		}
+	}
+	if ready == 0 {
+		return nil
+	}
+	policy := p.Config().Policy
+	p.turn++
+
+	// Each ready replica has a rank, which rotates, and the lowest wins a tie.
+	var best *instance
+	var bestLoad, bestRank, position int
+	for _, inst := range p.run.replicas {
+		if !inst.ready() {
+			continue
+		}
+		load, rank := 0, position
+		if position++; avoid != nil && inst == avoid.inst && ready > 1 {
+			continue
+		}
+		if policy != First {
+			rank = (rank + ready - p.turn%ready) % ready
+		}
+		if policy == LeastConn {
+			load = inst.inFlight
+		}
+		if best == nil || load < bestLoad || load == bestLoad && rank < bestRank {
+			best, bestLoad, bestRank = inst, load, rank
+		}
+	}
+	return best.link
+}
+
+// anotherReady reports whether a replica other than inst can take a request.
+func (p *Pool) anotherReady(inst *instance) bool {
+	for _, other := range p.run.replicas {
+		if other != inst && other.ready() {
+			return true
+		}
+	}
+	return false
+}
+
+// outage says why no replica can serve. It is nil while one is ready, or worth
+// waiting for.
+func (p *Pool) outage() *Unavailable {
+	switch {
+	case p.mode >= drained:
+		return &Unavailable{Reason: healthcheck.Drained}
+	case p.Config().Invalid != nil:
+		return &Unavailable{Reason: healthcheck.BadConfig}
+	}
+	failure := p.run.unresolved
+	for _, inst := range p.run.replicas {
+		if !inst.down {
+			return nil
+		}
+		failure = inst.failure
+	}
+	if failure == nil {
+		return nil
+	}
+	return &Unavailable{Reason: failure.Reason}
+}

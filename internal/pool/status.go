@@ -1,0 +1,146 @@
+package pool
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+)
+
+// Detail says how much a status holds.
+type Detail int
+
+// The levels of detail.
+const (
+	// Brief has no lists, and is cheap enough for every health request.
+	Brief Detail = iota
+	// Instances adds the instances and the recent probes.
+	Instances
+	// Listed has the instances with their memory, but no recent probes.
+	Listed
+	// Full has all that, the tool names and stderr.
+	Full
+)
+
+// Status is the pool's stored state. It sends no probe.
+func (p *Pool) Status(detail Detail) healthcheck.Server {
+	p.mu.Lock()
+	s := p.summary()
+	var links []*Link
+	if detail > Brief {
+		s.Instances, links = p.instances()
+	}
+	if detail == Instances || detail == Full {
+		s.Probes = slices.Clone(p.probes)
+	}
+	if detail == Full {
+		s.Stderr = slices.Clone(p.stderr)
+	}
+	p.mu.Unlock()
+
+	if catalog := p.Catalog(); catalog != nil {
+		s.Tools, s.ToolsDigest = len(catalog.Names), catalog.Digest
+		if detail == Full {
+			s.ToolNames = catalog.Names
+		}
+	}
+	for i, l := range links {
+		if detail >= Listed && l != nil && l.proc != nil {
+			s.Instances[i].Memory = l.proc.Memory()
+		}
+	}
+	return s
+}
+
+func (p *Pool) summary() healthcheck.Server {
+	cfg, known := p.Config(), &p.run.known
+	s := healthcheck.Server{
+		Name: cfg.Name, Transport: string(Stdio), Optional: cfg.Optional, Status: healthcheck.Failed,
+		Total: len(p.run.replicas), Restarts: p.restarts, Processes: p.processes, LastError: p.lastError,
+		ProtocolVersion: known.greeting.Version, Era: known.era,
+	}
+	if cfg.Dial != nil {
+		if s.Transport, s.URL = string(HTTP), cfg.Dial.Shown; known.via == SSE || cfg.Dial.Transport == SSE {
+			s.Transport = string(SSE)
+		}
+	} else if cfg.Spawn != nil {
+		if s.Total = cfg.Spawn.Replicas; len(cfg.Spawn.Shown) > 0 {
+			s.Command, s.Args = cfg.Spawn.Shown[0], cfg.Spawn.Shown[1:]
+		}
+	}
+	if len(p.probes) > 0 {
+		s.LatencyMS = p.probes[len(p.probes)-1].LatencyMS
+	}
+
+	switch {
+	case cfg.Invalid != nil:
+		s.Reason, s.LastError = healthcheck.BadConfig, p.Redact(cfg.Invalid.Error())
+	case p.mode == idle:
+		s.Status, s.Reason = healthcheck.Stopped, healthcheck.Idle
+	case p.mode >= drained:
+		s.Status, s.Reason = healthcheck.Stopped, healthcheck.Drained
+	case p.run.unresolved != nil:
+		s.Reason = p.run.unresolved.Reason
+	case len(p.run.replicas) == 0:
+		s.Status = healthcheck.Starting
+	}
+	for _, inst := range p.run.replicas {
+		state, reason := inst.state()
+		s.Reason = cmp.Or(s.Reason, reason)
+		if state == healthcheck.Running {
+			s.Ready++
+			s.Uptime = max(s.Uptime, int64(time.Since(inst.since).Seconds()))
+		}
+		if state != healthcheck.Failed && s.Status != healthcheck.Running {
+			s.Status = state
+		}
+	}
+	return s
+}
+
+func (inst *instance) state() (healthcheck.State, healthcheck.Reason) {
+	switch {
+	case inst.tracker.Admitted() && inst.link != nil && inst.link.Version == "":
+		return healthcheck.Running, healthcheck.AuthRequired
+	case inst.ready(), inst.tracker.Admitted() && inst.target.URL != "":
+		return healthcheck.Running, ""
+	case inst.failure == nil:
+		return healthcheck.Starting, ""
+	case inst.restarting:
+		return healthcheck.Starting, inst.failure.Reason
+	}
+	return healthcheck.Failed, inst.failure.Reason
+}
+
+// instances lists the replicas, then the other processes, each with its link if it has one.
+func (p *Pool) instances() ([]healthcheck.Instance, []*Link) {
+	described := []healthcheck.Instance{}
+	var links []*Link
+	describe := func(inst *instance, l *Link) {
+		d := healthcheck.Instance{
+			Role: inst.role, Index: inst.index, URL: inst.target.Shown, InFlight: inst.inFlight, LastProbe: inst.lastProbe,
+		}
+		if d.State, d.Reason = inst.state(); l != nil && l.proc != nil {
+			d.PID = l.proc.PID
+		}
+		described, links = append(described, d), append(links, l)
+	}
+	var others []*Link
+	booting := make(map[*instance]*Link)
+	for l := range p.links {
+		if l.proc != nil && l.Live() && l.standing {
+			booting[l.inst] = l
+		} else if l.proc != nil && l.Live() {
+			others = append(others, l)
+		}
+	}
+	for _, inst := range p.run.replicas {
+		describe(inst, booting[inst])
+	}
+	slices.SortFunc(others, func(a, b *Link) int { return a.proc.PID - b.proc.PID })
+	for _, l := range others {
+		describe(l.inst, l)
+	}
+	return described, links
+}

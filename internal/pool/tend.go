@@ -1,0 +1,72 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"go.uber.org/zap"
+)
+
+// tend gives back what is idle or has grown too large, for as long as r lasts.
+func (p *Pool) tend(r *run) {
+	for {
+		cfg := p.Config()
+		period := min(time.Second, cfg.SessionTimeout/4)
+		if cfg.Spawn != nil && cfg.Spawn.IdleStop > 0 {
+			period = min(period, cfg.Spawn.IdleStop/4)
+		}
+		select {
+		case <-time.After(max(period, 10*time.Millisecond)):
+		case <-r.ctx.Done():
+			return
+		}
+		p.releaseIdle(r)
+		if cfg.Spawn != nil && cfg.Spawn.MaxMemory > 0 {
+			p.limitMemory(cfg)
+		}
+	}
+}
+
+func (p *Pool) releaseIdle(r *run) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	cfg, inUse := p.Config(), false
+	for l := range p.links {
+		inUse = inUse || len(l.calls) > 0 || l.holds > 0
+		if !l.standing && l.idleFor() >= cfg.SessionTimeout {
+			l.Retire()
+		}
+	}
+	for user, slot := range r.users {
+		if slot.users == 0 && (slot.link == nil || !slot.link.Live()) {
+			delete(r.users, user)
+		}
+	}
+	// One that fails is not stopped: it would stay unhealthy, and get no request to start it.
+	if r == p.run && cfg.Spawn != nil && cfg.Spawn.IdleStop > 0 && !inUse && p.anotherReady(nil) {
+		if time.Since(p.lastUsed) >= cfg.Spawn.IdleStop {
+			cfg.Logger.Info("stopping until the next request", zap.Duration("idle_stop", cfg.Spawn.IdleStop))
+			p.enter(idle)
+		}
+	} else if !p.anotherReady(nil) {
+		p.lastUsed = time.Now()
+	}
+}
+
+func (p *Pool) limitMemory(cfg *Config) {
+	var serving []*Link
+	p.mu.Lock()
+	for l := range p.links {
+		if l.proc != nil && l.inst.link == l && l.Live() {
+			serving = append(serving, l)
+		}
+	}
+	p.mu.Unlock()
+	for _, l := range serving {
+		if used := l.proc.Memory(); used > cfg.Spawn.MaxMemory {
+			cfg.Logger.Warn("replacing a process that has passed max_memory",
+				zap.Int("pid", l.proc.PID), zap.String("memory", humanize.IBytes(used)))
+			l.Retire()
+		}
+	}
+}

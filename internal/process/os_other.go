@@ -1,0 +1,26 @@
+//go:build unix && !linux
+
+package process
+
+import (
+	"fmt"
+	"os/exec"
+	"strings"
+)
+
+func start(cmd *exec.Cmd) error { return cmd.Start() }
+
+func readTable() []entry {
+	out, _ := exec.Command("ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "rss=", "-o", "stat=").Output()
+	var table []entry
+	for line := range strings.Lines(string(out)) {
+		var p entry
+		var state string
+		if _, err := fmt.Sscan(line, &p.pid, &p.parent, &p.group, &p.resident, &state); err == nil {
+			p.resident <<= 10
+			p.zombie = strings.HasPrefix(state, "Z")
+			table = append(table, p)
+		}
+	}
+	return table
+}

@@ -1,0 +1,195 @@
+// Package process runs a server as a process tree, and ends all of it.
+package process
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	// grace is how long a tree gets to go after its stdin closes, and again
+	// after it is asked to terminate.
+	grace = time.Second
+	// lastWords is how long an exit waits for the end of stderr, which a
+	// descendant may hold open.
+	lastWords = 25 * time.Millisecond
+	// maxLine is the longest stderr line that is passed on. The rest is dropped.
+	maxLine = 4096
+)
+
+// Spec says what to run.
+type Spec struct {
+	Program string
+	Args    []string
+	// Env is the whole environment. The last value of a key wins.
+	Env       []string
+	Dir, User string
+}
+
+// Process is a running child and its descendants.
+type Process struct {
+	PID   int
+	Stdin *os.File
+	// Stdout is for its reader to close.
+	Stdout *os.File
+
+	started time.Time
+	tree    *tree
+	stop    sync.Once
+	exited  chan struct{}
+	gone    chan struct{}
+	state   *os.ProcessState
+}
+
+// Start runs spec, and hands each line of its stderr to onStderr.
+func Start(spec Spec, onStderr func(line string)) (*Process, error) {
+	cmd := exec.Command(locate(spec), spec.Args...)
+	cmd.Dir, cmd.Env = spec.Dir, append([]string{}, spec.Env...)
+
+	// With pipes of our own, Wait returns at the exit and not at their EOF.
+	var ours, theirs [3]*os.File
+	defer closeAll(&theirs)
+	for i := range ours {
+		r, w, err := os.Pipe()
+		if err != nil {
+			closeAll(&ours)
+			return nil, fmt.Errorf("making a pipe: %w", err)
+		}
+		if ours[i], theirs[i] = r, w; i == 0 {
+			ours[i], theirs[i] = w, r
+		}
+	}
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirs[0], theirs[1], theirs[2]
+
+	tree, err := startTree(cmd, spec.User)
+	if err != nil {
+		closeAll(&ours)
+		return nil, explain(err)
+	}
+	p := &Process{
+		PID: cmd.Process.Pid, Stdin: ours[0], Stdout: ours[1],
+		started: time.Now(), tree: tree, exited: make(chan struct{}), gone: make(chan struct{}),
+	}
+	go p.supervise(cmd, ours[2], onStderr)
+	return p, nil
+}
+
+// locate finds the program on the child's own PATH, as a shell would.
+func locate(spec Spec) string {
+	if filepath.Base(spec.Program) != spec.Program {
+		return spec.Program
+	}
+	var path string
+	for _, variable := range spec.Env {
+		if key, value, _ := strings.Cut(variable, "="); sameKey(key, "PATH") {
+			path = value
+		}
+	}
+	for _, dir := range filepath.SplitList(path) {
+		if found, err := exec.LookPath(filepath.Join(dir, spec.Program)); err == nil && filepath.IsAbs(found) {
+			return found
+		}
+	}
+	return spec.Program
+}
+
+func explain(err error) error {
+	switch {
+	case errors.Is(err, exec.ErrNotFound):
+		return fmt.Errorf("%w; check the spelling, install it, or give its full path", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("%w; check that the program, its interpreter and dir exist", err)
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("%w; check that the program is executable, and that Caddy may switch to user", err)
+	}
+	return err
+}
+
+func (p *Process) supervise(cmd *exec.Cmd, stderr *os.File, onStderr func(string)) {
+	drained := make(chan struct{})
+	go func() {
+		defer close(drained)
+		drain(stderr, onStderr)
+	}()
+	_ = cmd.Wait() // the state says all that the error would
+	p.state = cmd.ProcessState
+	_ = p.Stdin.Close()
+	select {
+	case <-drained:
+	case <-time.After(lastWords):
+	}
+	close(p.exited)
+	p.Stop()
+	_ = stderr.Close()
+}
+
+func drain(stderr io.Reader, onLine func(string)) {
+	r := bufio.NewReaderSize(stderr, maxLine)
+	for continued := false; ; {
+		line, more, err := r.ReadLine()
+		if err != nil {
+			return
+		}
+		if !continued && len(line) > 0 {
+			onLine(string(line))
+		}
+		continued = more
+	}
+}
+
+// Exited is closed when the child has exited and its stderr has been read.
+func (p *Process) Exited() <-chan struct{} { return p.exited }
+
+// State is how the child ended. It is valid after Exited.
+func (p *Process) State() *os.ProcessState { return p.state }
+
+// Stop closes stdin, then terminates and at last kills whatever remains of the
+// tree. It returns when none of it is left.
+func (p *Process) Stop() {
+	p.stop.Do(func() {
+		defer close(p.gone)
+		p.tree.remember()
+		_ = p.Stdin.Close()
+		select {
+		case <-p.exited:
+		case <-time.After(grace):
+		}
+		p.tree.terminate()
+		p.awaitTree()
+		p.tree.kill()
+		p.awaitTree()
+		<-p.exited
+	})
+}
+
+func (p *Process) awaitTree() {
+	for deadline := time.Now().Add(grace); p.tree.alive() && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+// Kill is Stop with no grace, for a tree that does not respond.
+func (p *Process) Kill() {
+	select {
+	case <-p.gone: // its ids may belong to others by now
+	default:
+		p.tree.remember()
+		p.tree.kill()
+		p.Stop()
+	}
+}
+
+func closeAll(files *[3]*os.File) {
+	for _, f := range files {
+		_ = f.Close() // nil and closed files only return an error
+	}
+}

@@ -1,0 +1,115 @@
+//go:build unix
+
+package process
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"os/user"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+)
+
+// tree is a child's process group, and any other groups that its descendants
+// were seen to have moved to.
+type tree struct {
+	leader int
+	mu     sync.Mutex
+	ids    []int
+}
+
+func startTree(cmd *exec.Cmd, username string) (*tree, error) {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if username != "" {
+		if err := runAs(cmd, username); err != nil {
+			return nil, err
+		}
+	}
+	if err := start(cmd); err != nil {
+		return nil, err
+	}
+	return &tree{leader: cmd.Process.Pid, ids: []int{cmd.Process.Pid}}, nil
+}
+
+// CheckUser reports why a child cannot be given the named user, if it cannot.
+func CheckUser(name string) error {
+	return runAs(&exec.Cmd{SysProcAttr: new(syscall.SysProcAttr)}, name)
+}
+
+func runAs(cmd *exec.Cmd, name string) error {
+	account, err := user.Lookup(name)
+	if err != nil {
+		return fmt.Errorf("%w; create the account, or name another", err)
+	}
+	if account.Uid == strconv.Itoa(os.Getuid()) {
+		return nil
+	}
+	groupIDs, err := account.GroupIds()
+	if err != nil {
+		return fmt.Errorf("listing the groups of %s: %w", name, err)
+	}
+	var ids []uint32
+	for _, text := range slices.Concat([]string{account.Uid, account.Gid}, groupIDs) {
+		id, err := strconv.ParseUint(text, 10, 32)
+		if err != nil {
+			return fmt.Errorf("user %s: %w", name, err)
+		}
+		ids = append(ids, uint32(id))
+	}
+	cmd.SysProcAttr.Credential = &syscall.Credential{Uid: ids[0], Gid: ids[1], Groups: ids[2:]}
+
+	// What the child would inherit describes our user. What was configured stays.
+	own := []string{"HOME=" + account.HomeDir, "USER=" + name, "LOGNAME=" + name}
+	cmd.Env = append(own, slices.DeleteFunc(cmd.Env, func(variable string) bool {
+		key, value, _ := strings.Cut(variable, "=")
+		return (key == "HOME" || key == "USER" || key == "LOGNAME") && value == os.Getenv(key)
+	})...)
+	return nil
+}
+
+// remember notes the groups of descendants while their parents still link them to us.
+func (t *tree) remember() {
+	if syscall.Kill(-t.leader, 0) != nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, member := range descendants(processTable(), t.leader) {
+		if member.group != syscall.Getpgrp() && !slices.Contains(t.ids, member.group) {
+			t.ids = append(t.ids, member.group)
+		}
+	}
+}
+
+// signal forgets each group that is empty, so that a reused id is never hit.
+func (t *tree) signal(sig syscall.Signal) (remaining []int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.ids = slices.DeleteFunc(t.ids, func(id int) bool { return syscall.Kill(-id, sig) != nil })
+	return slices.Clone(t.ids)
+}
+
+func (t *tree) alive() bool {
+	ids := t.signal(0)
+	return len(ids) > 0 && slices.ContainsFunc(processTable(), func(p entry) bool {
+		if !slices.Contains(ids, p.group) {
+			return false
+		}
+		// Orphans come to us when Caddy is a container's first process.
+		if p.zombie && p.pid != t.leader && p.parent == os.Getpid() {
+			_, _ = syscall.Wait4(p.pid, nil, syscall.WNOHANG, nil)
+		}
+		return !p.zombie
+	})
+}
+
+func (t *tree) terminate() {
+	t.signal(syscall.SIGTERM)
+	t.signal(syscall.SIGCONT)
+}
+
+func (t *tree) kill() { t.signal(syscall.SIGKILL) }

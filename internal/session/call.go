@@ -1,0 +1,157 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+var (
+	errNoStream = errors.New("the client has no stream open")
+
+	// lastQuestion starts at the time, so that an answer meant for an earlier
+	// run of the gateway matches nothing.
+	lastQuestion atomic.Int64
+)
+
+func init() { lastQuestion.Store(time.Now().Unix() % (1 << 30)) }
+
+// send puts m on the session's stream, or failing that on a call's, or keeps it
+// for when a stream opens.
+func (s *session) send(m *wire.Message) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.out != nil && s.out.send(m) {
+		return true
+	}
+	for c := range s.calls {
+		if c.out != nil && c.out.send(m) {
+			return true
+		}
+	}
+	for _, waiting := range s.backlog {
+		if wire.IsListChange(m.Method) && waiting.Method == m.Method {
+			return true
+		}
+	}
+	size := m.Size() + overhead
+	if s.closed || s.backlogged+size > maxBacklog {
+		return false
+	}
+	s.backlog, s.backlogged = append(s.backlog, m), s.backlogged+size
+	return true
+}
+
+// Tell implements [transport.Peer].
+func (s *session) Tell(note *wire.Message) { s.send(note) }
+
+// Ask implements [transport.Peer].
+func (s *session) Ask(ctx context.Context, question *wire.Message) (*wire.Message, error) {
+	return s.ask(ctx, question, s.send)
+}
+
+// ask gives the question an id of our own, as it may come from any of several servers.
+func (s *session) ask(ctx context.Context, question *wire.Message, send func(*wire.Message) bool) (*wire.Message, error) {
+	id := strconv.FormatInt(lastQuestion.Add(1), 10)
+	answer := make(chan *wire.Message, 1)
+	s.mu.Lock()
+	if s.questions == nil {
+		s.questions = make(map[string]chan *wire.Message)
+	}
+	s.questions[id] = answer
+	s.mu.Unlock()
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.questions, id)
+	}()
+
+	if !send(question.Relabel(id, question.Token)) {
+		return nil, errNoStream
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.endpoint.cfg.Load().SessionTimeout)
+	defer cancel()
+	select {
+	case reply := <-answer:
+		return reply, nil
+	case <-ctx.Done():
+		send(wire.NewCancel(id, "the server no longer needs an answer"))
+		return nil, context.Cause(ctx)
+	case <-s.done:
+		return nil, errSessionEnded
+	case <-s.endpoint.ending.Done():
+		return nil, errEnding
+	}
+}
+
+func (s *session) answered(reply *wire.Message) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if answer := s.questions[reply.ID]; answer != nil {
+		delete(s.questions, reply.ID)
+		answer <- reply
+	}
+}
+
+// call is one request of a session, and the peer for what belongs to it.
+type call struct {
+	*session
+	request *wire.Message
+	// out is nil under HTTP+SSE, where everything goes on the session's stream.
+	out    *stream
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+}
+
+// begin makes a request cancellable. In these revisions only a notification
+// cancels it, and not a lost connection.
+func (s *session) begin(ctx context.Context, m *wire.Message, out *stream) *call {
+	c := &call{session: s, request: m, out: out}
+	c.ctx, c.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calls[c] = struct{}{}
+	return c
+}
+
+func (c *call) run(v *visit, gone <-chan struct{}, detached bool) answer {
+	defer func() {
+		c.cancel(nil)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.calls, c)
+	}()
+	return v.call(c.ctx, c.conversation, transport.Request{Message: c.request, Client: &c.client, Peer: c, Gone: gone}, detached)
+}
+
+func (s *session) cancel(note *wire.Message) {
+	id := note.Param("requestId").Raw
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.calls {
+		if c.request.ID == id {
+			c.cancel(&transport.Cancelled{Reason: note.Param("reason").Str})
+		}
+	}
+}
+
+func (c *call) send(m *wire.Message) bool { return c.out != nil && c.out.send(m) || c.session.send(m) }
+
+// Tell implements [transport.Peer].
+func (c *call) Tell(note *wire.Message) {
+	if note.Method == wire.MethodProgress && c.out != nil {
+		c.out.send(note) // it would be stale by the time another stream opened
+		return
+	}
+	c.send(note)
+}
+
+// Ask implements [transport.Peer].
+func (c *call) Ask(ctx context.Context, question *wire.Message) (*wire.Message, error) {
+	return c.ask(ctx, question, c.send)
+}

@@ -1,0 +1,190 @@
+// Package session serves one MCP server on one URL to clients of every
+// revision: Streamable HTTP of both eras, and HTTP+SSE. It holds their sessions.
+package session
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"mime"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// Server is what an endpoint serves.
+type Server = transport.Server
+
+// Config is an endpoint's settings. Zero values take the documented defaults.
+type Config struct {
+	IDs            *IDs
+	MaxMessage     int
+	SessionTimeout time.Duration
+	// ClientAuth says that only the server can tell whether a client is let in.
+	ClientAuth bool
+	Logger     *zap.Logger
+}
+
+// Caller is who has made an HTTP request, once access has been granted.
+type Caller struct {
+	User string
+	// URL is the one that the client asked for, before any rewrite.
+	URL                     *url.URL
+	Traceparent, Tracestate string
+	// Done, if set, is told how each JSON-RPC request ended.
+	Done func(Outcome)
+}
+
+// Outcome is how one JSON-RPC request ended.
+type Outcome struct {
+	Method, Tool string
+	// Result is ok, tool_error, error, unavailable, timeout or cancelled.
+	Result string
+	Took   time.Duration
+	// Detached marks one of a batch or of HTTP+SSE, which ends on a goroutine
+	// of its own, perhaps after Serve has returned.
+	Detached bool
+}
+
+// KnownMethod reports whether the specification defines method.
+func KnownMethod(method string) bool { return wire.IsKnown(method) }
+
+// errEnding is the cause when a stream ends because its endpoint does.
+var errEnding = errors.New("the gateway is stopping")
+
+// Endpoint serves a [Server] over HTTP. It outlives any one config.
+type Endpoint struct {
+	name   string
+	server Server
+	cfg    atomic.Pointer[Config]
+	ending context.Context
+	end    context.CancelCauseFunc
+
+	mu       sync.RWMutex
+	sessions map[string]*session
+}
+
+// NewEndpoint makes an endpoint whose session ids are good for name alone.
+func NewEndpoint(name string, server Server, cfg Config) *Endpoint {
+	e := &Endpoint{name: name, server: server, sessions: make(map[string]*session)}
+	e.ending, e.end = context.WithCancelCause(context.Background())
+	e.Configure(cfg)
+	return e
+}
+
+// Configure applies new settings. Sessions go on under them.
+func (e *Endpoint) Configure(cfg Config) {
+	cfg.MaxMessage = cmp.Or(cfg.MaxMessage, pool.DefaultMaxMessage)
+	cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, pool.DefaultSessionTimeout)
+	cfg.Logger = cmp.Or(cfg.Logger, zap.NewNop())
+	e.cfg.Store(&cfg)
+}
+
+// EndStreams ends the streams that only wait, and lets running calls finish.
+func (e *Endpoint) EndStreams() { e.end(errEnding) }
+
+// Close ends the streams and the sessions. Their ids stay good.
+func (e *Endpoint) Close() {
+	e.EndStreams()
+	e.mu.RLock()
+	sessions := slices.Collect(maps.Values(e.sessions))
+	e.mu.RUnlock()
+	for _, s := range sessions {
+		s.close()
+	}
+}
+
+// visit is one HTTP request to an endpoint.
+type visit struct {
+	*Endpoint
+	Caller
+	w http.ResponseWriter
+	r *http.Request
+}
+
+// Serve answers one HTTP request.
+func (e *Endpoint) Serve(w http.ResponseWriter, r *http.Request, caller Caller) {
+	v := &visit{e, caller, w, r}
+	hasSession := v.header(wire.HeaderSession) != ""
+	switch {
+	case r.Method == http.MethodPost:
+		v.post()
+	case r.Method == http.MethodGet && hasSession:
+		v.listen()
+	case r.Method == http.MethodDelete && hasSession:
+		v.delete()
+	case r.Method == http.MethodGet && strings.Contains(v.header("Accept"), eventStream) && !wire.IsModern(v.header(wire.HeaderVersion)):
+		v.openSSE()
+	default:
+		w.Header().Set("Allow", "GET, POST, DELETE")
+		WriteError(w, http.StatusMethodNotAllowed,
+			"this is an MCP endpoint: POST a JSON-RPC message to it; GET and DELETE need an Mcp-Session-Id")
+	}
+}
+
+// header is the first value of a request header whose name is in canonical form.
+func (v *visit) header(name string) string {
+	if values := v.r.Header[name]; len(values) > 0 {
+		return values[0]
+	}
+	return ""
+}
+
+func (v *visit) post() {
+	// A web page can send any other type without the browser asking us first.
+	if contentType := v.header("Content-Type"); contentType != applicationJSON {
+		if mediaType, _, _ := mime.ParseMediaType(contentType); mediaType != applicationJSON {
+			WriteError(v.w, http.StatusUnsupportedMediaType, "Content-Type must be application/json")
+			return
+		}
+	}
+	body, err := wire.ReadBody(v.r.Body, v.r.ContentLength, v.cfg.Load().MaxMessage)
+	if err != nil {
+		_, tooLarge := errors.AsType[*wire.TooLargeError](err)
+		if _, capped := errors.AsType[*http.MaxBytesError](err); tooLarge || capped {
+			WriteError(v.w, http.StatusRequestEntityTooLarge, err.Error())
+		} else {
+			WriteError(v.w, http.StatusBadRequest, "the request's body could not be read")
+		}
+		return
+	}
+	if elements, isBatch := wire.SplitBatch(body); isBatch {
+		v.batch(elements)
+		return
+	}
+	m, err := parse(body)
+	switch {
+	case err != nil:
+		v.refuse(m, http.StatusBadRequest, err)
+	case v.sseSession() != "":
+		v.postSSE(m)
+	case wire.IsModern(m.Version), m.Method != wire.MethodInitialize && v.header(wire.HeaderSession) == "" && wire.IsModern(v.header(wire.HeaderVersion)):
+		v.modern(m)
+	case m.Method == wire.MethodInitialize:
+		v.initialize(m)
+	default:
+		v.legacy(m)
+	}
+}
+
+// parse reads a client's message. With an error it returns what it has read.
+func parse(body []byte) (*wire.Message, error) {
+	m, err := wire.ParseStrict(body)
+	if err == nil && m.ID == "" && wire.IsKnown(m.Method) && !strings.HasPrefix(m.Method, "notifications/") {
+		// Some servers would run it all the same, past tool policy.
+		err = wire.Errorf(jsonrpc.CodeInvalidRequest, "%s is a request, so it needs an id", m.Method)
+	}
+	return m, err
+}

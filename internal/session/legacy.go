@@ -1,0 +1,232 @@
+package session
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"sync"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	maxBatch = 100
+	// maxHello bounds the handshake, which is kept for as long as its session.
+	maxHello = 64 << 10
+	// lastBatchVersion is the last revision that has batches.
+	lastBatchVersion = "2025-03-26"
+)
+
+var errNoSession = invalid(http.StatusNotFound, "session not found; send initialize for a new one")
+
+func checkHello(hello *wire.Message) error {
+	if hello.Param("protocolVersion").Str == "" || hello.Size() > maxHello {
+		return wire.Errorf(jsonrpc.CodeInvalidParams, "initialize needs a protocolVersion, and at most %d bytes", maxHello)
+	}
+	return nil
+}
+
+// storageFault keeps the details of a storage error to the log.
+func (v *visit) storageFault(err error) error {
+	v.cfg.Load().Logger.Error("cannot use Caddy's storage for sessions", zap.Error(err))
+	return &transport.Fault{
+		Status: http.StatusServiceUnavailable, Header: http.Header{"Retry-After": {"1"}},
+		Err: wire.Errorf(jsonrpc.CodeInternalError, "the gateway cannot use its storage for sessions; its log says why"),
+	}
+}
+
+func (v *visit) initialize(hello *wire.Message) {
+	if err := checkHello(hello); err != nil {
+		v.refuse(hello, http.StatusBadRequest, err)
+		return
+	}
+	ctx := v.r.Context()
+	id, err := v.cfg.Load().IDs.issue(ctx, v.name, v.User, hello)
+	if err != nil {
+		v.refuse(hello, 0, v.storageFault(err))
+		return
+	}
+	s := v.newSession(id, v.User)
+	s.open(hello, false)
+	// No stream begins early, as the header must say whether there is a session.
+	a := v.call(ctx, s.conversation, transport.Request{Message: hello, Client: &s.client, Peer: s}, false)
+	if a.result == "ok" {
+		v.keep(s)
+		v.w.Header().Set(wire.HeaderSession, id)
+	} else {
+		s.close()
+	}
+	v.respond(newStream(v.w, false, nil), a)
+}
+
+// session finds the request's session, or rebuilds it from its id. The caller
+// must release it.
+func (v *visit) session() (*session, error) {
+	id := v.header(wire.HeaderSession)
+	if id == "" {
+		return nil, invalid(http.StatusBadRequest, "the Mcp-Session-Id header is missing; send initialize first, and use the one that it returns")
+	}
+	if version := v.header(wire.HeaderVersion); wire.IsModern(version) {
+		return nil, invalid(http.StatusBadRequest, "a session cannot use protocol version %.40q; send the one that initialize agreed", version)
+	}
+	for {
+		s := v.find(id, v.User)
+		if s == nil {
+			hello, err := v.cfg.Load().IDs.open(v.r.Context(), v.name, v.User, id)
+			if errors.Is(err, errUnknownID) {
+				return nil, errNoSession
+			} else if err != nil {
+				return nil, v.storageFault(err)
+			}
+			s = v.newSession(id, v.User)
+			s.open(hello, true)
+			s = v.keep(s)
+		}
+		if s.acquire() {
+			return s, nil
+		}
+		v.forget(s)
+	}
+}
+
+func (v *visit) legacy(m *wire.Message) {
+	s, err := v.session()
+	if err != nil {
+		v.refuse(m, http.StatusBadRequest, err)
+		return
+	}
+	defer s.release()
+	if !m.IsRequest() {
+		v.accept(m, v.notify(s, m))
+		return
+	}
+	_, events := v.accepts()
+	out := newStream(v.w, events, nil)
+	v.respond(out, s.begin(v.r.Context(), m, out).run(v, v.r.Context().Done(), false))
+}
+
+// accept answers a message that gets no reply of its own.
+func (v *visit) accept(m *wire.Message, err error) {
+	if err != nil {
+		v.refuse(m, http.StatusBadGateway, err)
+		return
+	}
+	v.w.WriteHeader(http.StatusAccepted)
+}
+
+// notify handles a notification, or a reply to one of the server's requests.
+func (v *visit) notify(s *session, m *wire.Message) error {
+	switch {
+	case m.IsReply():
+		if err := v.vouch(s); err != nil {
+			return err
+		}
+		s.answered(m)
+	case m.Method == wire.MethodCancelled:
+		s.cancel(m)
+	case m.Method != wire.MethodInitialized: // each link has had its own
+		return s.conversation.Notify(v.r.Context(), transport.Request{Message: m, Client: &s.client, User: v.User})
+	}
+	return nil
+}
+
+// vouch has a server that does its own authentication check the credentials of
+// a request that would otherwise never reach it.
+func (v *visit) vouch(s *session) error {
+	if !v.cfg.Load().ClientAuth {
+		return nil
+	}
+	_, err := s.conversation.Call(v.r.Context(), transport.Request{Message: wire.NewRequest(wire.MethodPing, "{}"), Client: &s.client})
+	return err
+}
+
+// listen serves a session's GET stream.
+func (v *visit) listen() {
+	v.withSession(func(s *session) error {
+		if err := s.stream(v.r.Context(), v.w, ""); err != nil {
+			return errNoSession
+		}
+		return nil
+	})
+}
+
+func (v *visit) delete() {
+	v.withSession(func(s *session) error {
+		if err := v.cfg.Load().IDs.revoke(context.WithoutCancel(v.r.Context()), v.name, v.User, s.client.ID); err != nil {
+			return v.storageFault(err)
+		}
+		s.close()
+		v.w.WriteHeader(http.StatusNoContent)
+		return nil
+	})
+}
+
+func (v *visit) withSession(serve func(*session) error) {
+	s, err := v.session()
+	if err == nil {
+		defer s.release()
+		if err = v.vouch(s); err == nil {
+			err = serve(s)
+		}
+	}
+	if err != nil {
+		v.refuse(nil, http.StatusBadGateway, err)
+	}
+}
+
+// batch serves an array of messages side by side.
+func (v *visit) batch(elements [][]byte) {
+	if len(elements) == 0 || len(elements) > maxBatch || v.header(wire.HeaderVersion) > lastBatchVersion {
+		v.refuse(nil, 0, invalid(http.StatusBadRequest,
+			"a batch needs protocol version %s and 1 to %d messages; send each by itself", lastBatchVersion, maxBatch))
+		return
+	}
+	s, err := v.session()
+	if err != nil {
+		v.refuse(nil, http.StatusBadRequest, err)
+		return
+	}
+	defer s.release()
+
+	json, events := v.accepts()
+	out := newStream(v.w, events, nil)
+	replies := make([]*wire.Message, len(elements))
+	var calls sync.WaitGroup
+	for i, element := range elements {
+		m, err := parse(element)
+		if err == nil && (m.Method == wire.MethodInitialize || wire.IsModern(m.Version)) {
+			err = wire.Errorf(jsonrpc.CodeInvalidRequest, "this %s cannot be part of a batch; send it by itself", m.Method)
+		}
+		switch {
+		case err != nil:
+			replies[i] = failure(m.ID, err).reply
+		case m.IsRequest():
+			c := s.begin(v.r.Context(), m, out)
+			calls.Go(func() { replies[i] = c.run(v, v.r.Context().Done(), true).reply })
+		default:
+			_ = v.notify(s, m) // JSON-RPC has no answer to a notification
+		}
+	}
+	calls.Wait()
+
+	replies = slices.DeleteFunc(replies, func(m *wire.Message) bool { return m == nil })
+	switch {
+	case len(replies) == 0 && out.forgo():
+		v.w.WriteHeader(http.StatusAccepted)
+	case json && out.forgo():
+		texts := make([][]byte, len(replies))
+		for i, reply := range replies {
+			texts[i] = reply.Bytes()
+		}
+		v.w.Header()["Content-Type"] = contentJSON
+		_, _ = v.w.Write(slices.Concat([]byte("["), bytes.Join(texts, []byte(",")), []byte("]")))
+	default:
+		out.finish(replies...)
+	}
+}

@@ -1,0 +1,115 @@
+package session
+
+import (
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// modern serves a message of 2026-07-28 or later. Closing the response cancels it.
+func (v *visit) modern(m *wire.Message) {
+	if !m.IsRequest() {
+		v.modernNotification(m)
+		return
+	}
+	if err := v.checkModern(m); err != nil {
+		v.refuse(m, http.StatusBadRequest, err)
+		return
+	}
+	ctx := v.r.Context()
+	req := transport.Request{Message: m, Header: v.mirrored(), Gone: ctx.Done()}
+	if m.Method == wire.MethodListen {
+		v.subscribe(ctx, req)
+		return
+	}
+	// A stream that breaks fails its connection, and that ends ctx.
+	_, events := v.accepts()
+	out := newStream(v.w, events, nil)
+	req.Peer = modernPeer{out}
+	v.respond(out, v.call(ctx, v.server, req, false))
+}
+
+type modernPeer struct{ out *stream }
+
+func (p modernPeer) Tell(note *wire.Message) { p.out.send(note) }
+
+func (modernPeer) Ask(_ context.Context, question *wire.Message) (*wire.Message, error) {
+	return nil, transport.Refusal(question, "since "+wire.ModernVersion+" a server asks with an input_required result")
+}
+
+func (v *visit) subscribe(ctx context.Context, req transport.Request) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(v.ending, cancel)()
+	out := newStream(v.w, true, cancel)
+	req.Peer = modernPeer{out}
+	a := v.call(ctx, v.server, req, false)
+	if a.reply != nil {
+		v.respond(out, a)
+		return
+	}
+	out.end(wire.NewResult(req.ID, `{"resultType":"complete"}`).Set("result."+transport.SubscriptionPath, req.ID))
+}
+
+func (v *visit) modernNotification(m *wire.Message) {
+	switch {
+	case m.IsReply():
+		WriteError(v.w, http.StatusBadRequest, "a client sends no replies in this protocol version")
+		return
+	case m.Method == wire.MethodCancelled, m.Method == wire.MethodProgress:
+		// With no session, nothing says whose request these are about.
+	default:
+		if err := v.server.Notify(v.r.Context(), transport.Request{Message: m, User: v.User}); err != nil {
+			v.refuse(m, http.StatusBadGateway, err)
+			return
+		}
+	}
+	v.w.WriteHeader(http.StatusAccepted)
+}
+
+// checkModern applies Streamable HTTP's "Server Validation".
+func (v *visit) checkModern(m *wire.Message) error {
+	if capabilities := m.Capabilities(); m.Version == "" || len(capabilities) == 0 || capabilities[0] != '{' {
+		// Headers are checked first if the version is there to compare.
+		if m.Version == "" || v.header(wire.HeaderVersion) == m.Version {
+			return wire.Errorf(jsonrpc.CodeInvalidParams, "params._meta needs %s and %s",
+				mcp.MetaKeyProtocolVersion, mcp.MetaKeyClientCapabilities)
+		}
+	}
+	for _, field := range [...]struct{ name, want string }{
+		{wire.HeaderVersion, m.Version}, {wire.HeaderMethod, m.Method}, {wire.HeaderName, m.Name},
+	} {
+		values := v.r.Header[field.name]
+		got, ok := v.header(field.name), len(values) == 1
+		if field.name == wire.HeaderName {
+			if !wire.IsNamed(m.Method) {
+				continue
+			}
+			decoded, valid := wire.DecodeHeader(got)
+			got, ok = decoded, valid && (ok || len(values) == 0 && m.Name == "")
+		}
+		if !ok || got != field.want {
+			return wire.Errorf(mcp.CodeHeaderMismatch, "the %s header must be sent once, and match the body's %.200q", field.name, field.want)
+		}
+	}
+	return nil
+}
+
+// mirrored are the request's Mcp-Param-* headers, or nil.
+func (v *visit) mirrored() (header http.Header) {
+	for name, values := range v.r.Header {
+		if strings.HasPrefix(name, wire.HeaderParam) {
+			if header == nil {
+				header = http.Header{}
+			}
+			header[name] = values
+		}
+	}
+	return header
+}

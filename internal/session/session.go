@@ -1,0 +1,208 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	// maxBacklog bounds the bytes that wait for a client to open its stream.
+	maxBacklog = 256 << 10
+	// remembered is how long an idle session's log level and subscriptions are kept.
+	remembered = 24 * time.Hour
+)
+
+var errSessionEnded = errors.New("the session has ended")
+
+// session is a legacy client. It is the [transport.Peer] for what belongs to
+// none of its calls.
+type session struct {
+	endpoint *Endpoint
+	done     chan struct{}
+	// replies counts the replies that have yet to go on the stream of an HTTP+SSE session.
+	replies atomic.Int64
+	// client.Hello and conversation are set once, by open.
+	client       transport.Client
+	conversation transport.Conversation
+
+	mu     sync.Mutex
+	closed bool
+	// visits counts the HTTP requests that are open.
+	visits   int
+	lastUsed time.Time
+	expiry   *time.Timer
+
+	out        *stream
+	hangUp     context.CancelFunc
+	backlog    []*wire.Message
+	backlogged int
+	calls      map[*call]struct{}
+	questions  map[string]chan *wire.Message
+}
+
+func (e *Endpoint) newSession(id, user string) *session {
+	s := &session{endpoint: e, done: make(chan struct{}), lastUsed: time.Now(), calls: make(map[*call]struct{})}
+	s.client = transport.Client{ID: id, User: user, Peer: s}
+	return s
+}
+
+// open begins the conversation, unless that has been done.
+func (s *session) open(hello *wire.Message, restored bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conversation != nil || s.closed {
+		return
+	}
+	s.client.Hello, s.client.Restored = hello, restored
+	s.conversation = s.endpoint.server.Open(&s.client)
+	if s.out != nil {
+		stop := s.conversation.Listen() // HTTP+SSE has its stream first
+		go func() {
+			<-s.done
+			stop()
+		}()
+	}
+}
+
+func (s *session) state() (opened bool, calls int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.conversation != nil, len(s.calls)
+}
+
+func (e *Endpoint) find(id, user string) *session {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if s := e.sessions[id]; s != nil && s.client.User == user {
+		return s
+	}
+	return nil
+}
+
+// keep registers s, unless another request has just rebuilt the same session.
+func (e *Endpoint) keep(s *session) *session {
+	e.mu.Lock()
+	kept := e.sessions[s.client.ID]
+	if kept == nil {
+		e.sessions[s.client.ID] = s
+	}
+	e.mu.Unlock()
+	if kept != nil {
+		s.close()
+		return kept
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.expiry = time.AfterFunc(e.cfg.Load().SessionTimeout, s.expire)
+	return s
+}
+
+func (e *Endpoint) forget(s *session) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.sessions[s.client.ID] == s {
+		delete(e.sessions, s.client.ID)
+	}
+}
+
+// acquire marks the session as in use, and reports false if it has closed.
+func (s *session) acquire() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.visits++
+	return !s.closed
+}
+
+func (s *session) release() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.visits--
+	s.lastUsed = time.Now()
+}
+
+// expire drops an idle session. Its id rebuilds it if the client comes back.
+func (s *session) expire() {
+	s.mu.Lock()
+	timeout := s.endpoint.cfg.Load().SessionTimeout
+	left := timeout
+	if s.visits == 0 && s.conversation != nil {
+		if s.conversation.Stateful() {
+			timeout = max(timeout, remembered)
+		}
+		left = timeout - time.Since(s.lastUsed)
+	}
+	if left > 0 && !s.closed {
+		s.expiry.Reset(left)
+		s.mu.Unlock()
+		return
+	}
+	s.closeAndUnlock()
+}
+
+func (s *session) close() {
+	s.mu.Lock()
+	s.closeAndUnlock()
+}
+
+func (s *session) closeAndUnlock() {
+	closed, conversation := s.closed, s.conversation
+	if s.closed = true; s.expiry != nil {
+		s.expiry.Stop()
+	}
+	s.mu.Unlock()
+	if closed {
+		return
+	}
+	close(s.done)
+	if s.endpoint.forget(s); conversation != nil {
+		conversation.Close()
+	}
+}
+
+// stream serves the session's one stream, in place of any that it had.
+func (s *session) stream(ctx context.Context, w http.ResponseWriter, prelude string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	s.mu.Lock()
+	if s.closed {
+		s.mu.Unlock()
+		return errSessionEnded
+	}
+	if s.hangUp != nil {
+		s.hangUp()
+	}
+	out, conversation := newStream(w, true, cancel), s.conversation
+	out.prelude, s.out, s.hangUp = prelude, out, cancel
+	for _, m := range s.backlog {
+		out.send(m)
+	}
+	s.backlog, s.backlogged = nil, 0
+	s.mu.Unlock()
+	if conversation != nil {
+		defer conversation.Listen()()
+	}
+	out.begin()
+
+	select {
+	case <-ctx.Done():
+	case <-s.done:
+	case <-s.endpoint.ending.Done():
+	}
+	for s.replies.Load() > 0 && ctx.Err() == nil {
+		time.Sleep(10 * time.Millisecond)
+	}
+	s.mu.Lock()
+	if s.out == out {
+		s.out, s.hangUp = nil, nil
+	}
+	s.mu.Unlock()
+	out.end()
+	return nil
+}

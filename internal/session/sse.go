@@ -1,0 +1,81 @@
+package session
+
+import (
+	"crypto/rand"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	sseParameter = "sessionId"
+	// ssePrefix keeps these ids, which no header can carry, apart from sealed ones.
+	ssePrefix = "\n"
+	// maxSSECalls bounds a client's calls, which hold no connection of their own.
+	maxSSECalls = 1024
+)
+
+// openSSE serves the stream of the HTTP+SSE transport of 2024-11-05. The
+// session lasts as long as the stream.
+func (v *visit) openSSE() {
+	id := rand.Text()
+	s := v.keep(v.newSession(ssePrefix+id, v.User))
+	s.acquire()
+	defer s.close()
+
+	// A path that began with two slashes would name another host.
+	messages := url.URL{Path: "/" + strings.TrimLeft(v.URL.Path, "/")}
+	query := v.URL.Query()
+	query.Set(sseParameter, id)
+	messages.RawQuery = query.Encode()
+	_ = s.stream(v.r.Context(), v.w, "event: endpoint\ndata: "+messages.String()+"\n\n") // it is new, so not closed
+}
+
+// sseSession is the id of the HTTP+SSE session that a POST is for, or empty.
+func (v *visit) sseSession() string {
+	if v.URL.RawQuery == "" || v.header(wire.HeaderSession) != "" {
+		return ""
+	}
+	return v.URL.Query().Get(sseParameter)
+}
+
+// postSSE takes a message whose reply goes on the session's stream.
+func (v *visit) postSSE(m *wire.Message) {
+	s := v.find(ssePrefix+v.sseSession(), v.User)
+	if s == nil {
+		v.refuse(m, 0, errNoSession)
+		return
+	}
+	if m.Method == wire.MethodInitialize && checkHello(m) == nil {
+		s.open(m, false)
+	}
+	switch opened, calls := s.state(); {
+	case !m.IsRequest() && opened:
+		v.accept(m, v.notify(s, m))
+		return
+	case calls >= maxSSECalls:
+		v.refuse(m, 0, invalid(http.StatusTooManyRequests, "a session may have %d calls open; wait for replies", maxSSECalls))
+		return
+	case !m.IsRequest():
+	case m.Method == wire.MethodPing && !opened:
+		s.Tell(wire.NewResult(m.ID, "{}"))
+	case wire.IsModern(m.Version):
+		s.Tell(wire.NewError(m.ID, wire.Errorf(jsonrpc.CodeMethodNotFound, "HTTP+SSE carries protocol %s and earlier; send initialize", wire.LegacyVersion)))
+	case !opened:
+		s.Tell(wire.NewError(m.ID, wire.Errorf(jsonrpc.CodeInvalidRequest, "send initialize first, with a protocolVersion")))
+	default:
+		c := s.begin(v.r.Context(), m, nil)
+		s.replies.Add(1)
+		go func() {
+			defer s.replies.Add(-1)
+			if reply := c.run(v, s.done, true).reply; reply != nil {
+				s.Tell(reply)
+			}
+		}()
+	}
+	v.w.WriteHeader(http.StatusAccepted)
+}

@@ -1,0 +1,138 @@
+package transport
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+)
+
+const maxRedirects = 5
+
+// Endpoint is where a dialled server is, and how to get there.
+type Endpoint struct {
+	URL          *url.URL
+	RoundTripper http.RoundTripper
+	// Header is sent with every request.
+	Header http.Header
+}
+
+// header is a new header with the endpoint's fields, then the caller's.
+func (e Endpoint) header(caller http.Header) http.Header {
+	header := make(http.Header, len(e.Header)+len(caller)+6)
+	maps.Copy(header, e.Header)
+	maps.Copy(header, caller)
+	return header
+}
+
+// Get fetches ref, which may be relative to the endpoint. The endpoint's
+// header goes only to its own origin.
+func (e Endpoint) Get(ctx context.Context, ref string) (status int, err error) {
+	target, err := e.URL.Parse(ref)
+	if err != nil {
+		return 0, errors.New("not a URL")
+	}
+	header := http.Header{}
+	if sameOrigin(target, e.URL) {
+		header = e.header(nil)
+	}
+	resp, err := e.do(ctx, http.MethodGet, target, header, nil)
+	if err != nil {
+		return 0, err
+	}
+	discard(resp)
+	return resp.StatusCode, nil
+}
+
+// do makes one request. It follows only those redirects that keep the method
+// and the origin, so that credentials stay where they were meant to go.
+func (e Endpoint) do(ctx context.Context, method string, target *url.URL, header http.Header, body []byte) (*http.Response, error) {
+	for hops := 0; ; hops++ {
+		resp, err := e.RoundTripper.RoundTrip(newRequest(ctx, method, target, header, body))
+		if err != nil {
+			return nil, classify(ctx, err)
+		}
+		keepsMethod := resp.StatusCode == http.StatusTemporaryRedirect || resp.StatusCode == http.StatusPermanentRedirect
+		if resp.StatusCode/100 != 3 {
+			return resp, nil
+		}
+		discard(resp)
+		next, err := target.Parse(resp.Header.Get("Location"))
+		if err != nil || !sameOrigin(next, target) || hops == maxRedirects || !keepsMethod && method != http.MethodGet {
+			return nil, fmt.Errorf("%w: HTTP %d; only a 307 or 308 within one origin is followed, so give the final URL",
+				ErrBadResponse, resp.StatusCode)
+		}
+		next.User, target = target.User, next
+	}
+}
+
+func newRequest(ctx context.Context, method string, target *url.URL, header http.Header, body []byte) *http.Request {
+	req := http.Request{Method: method, URL: target, Header: header, Host: header.Get("Host")}
+	if target.User != nil && header["Authorization"] == nil {
+		password, _ := target.User.Password()
+		req.SetBasicAuth(target.User.Username(), password)
+	}
+	if body != nil {
+		req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
+		req.Body, _ = req.GetBody()
+		req.ContentLength = int64(len(body))
+	}
+	return req.WithContext(ctx)
+}
+
+// classify says whether a request that failed can have arrived.
+func classify(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	op, isOp := errors.AsType[*net.OpError](err)
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
+	if isOp && (op.Op == "dial" || op.Op == "proxyconnect") || untrusted || notTLS {
+		return notSent(fmt.Errorf("%w: %w", ErrUnreachable, err))
+	}
+	return lost(err)
+}
+
+func sameOrigin(a, b *url.URL) bool {
+	return a.Scheme == b.Scheme && strings.EqualFold(a.Hostname(), b.Hostname()) && port(a) == port(b)
+}
+
+func port(u *url.URL) string {
+	switch {
+	case u.Port() != "":
+		return u.Port()
+	case u.Scheme == "https":
+		return "443"
+	}
+	return "80"
+}
+
+func statusError(resp *http.Response) *StatusError {
+	header := http.Header{}
+	for _, name := range []string{"Www-Authenticate", "Retry-After"} {
+		if values := resp.Header[name]; values != nil {
+			header[name] = values
+		}
+	}
+	return &StatusError{Code: resp.StatusCode, Header: header}
+}
+
+func isEventStream(resp *http.Response) bool {
+	return resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream")
+}
+
+// discard reads a short body to its end, so that the connection is used again.
+func discard(resp *http.Response) {
+	if !isEventStream(resp) {
+		_, _ = io.CopyN(io.Discard, resp.Body, 16<<10)
+	}
+	_ = resp.Body.Close()
+}

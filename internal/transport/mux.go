@@ -1,0 +1,249 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+const (
+	// afterCancel is how long a server may still speak for a cancelled call.
+	afterCancel = 2 * time.Second
+	// afterTask is how long a call that began a task may still report progress.
+	afterTask = time.Hour
+)
+
+// mux runs many calls over one ordered stream of messages. Nothing on such a
+// stream says which call a log line or a question belongs to.
+type mux struct {
+	inbox
+	// post sends m or queues it. Unless it fails, recall takes m back if it has
+	// not left yet, and reports whether the server cannot have seen it.
+	post func(ctx context.Context, m Request) (recall func() bool, err error)
+
+	callsMu sync.Mutex
+	lastID  uint64
+	calls   map[string]*call
+	// lasting are listens and tasks, which are named in all that belongs to them.
+	lasting map[string]*call
+}
+
+type call struct {
+	Request
+	serial uint64
+	done   chan outcome
+	// abandoned calls only make it unclear whose the next question is.
+	abandoned bool
+}
+
+type outcome struct {
+	reply *wire.Message
+	err   error
+}
+
+func (x *mux) init(opts Options) {
+	x.inbox.init(opts, x.Notify)
+	x.calls, x.lasting = make(map[string]*call), make(map[string]*call)
+}
+
+// Notify implements [Conn].
+func (x *mux) Notify(ctx context.Context, note Request) error {
+	_, err := x.post(ctx, note)
+	return err
+}
+
+// Call implements [Conn].
+func (x *mux) Call(ctx context.Context, req Request) (*wire.Message, error) {
+	c := &call{Request: req, done: make(chan outcome, 1)}
+	id := x.register(c)
+	recall, err := x.post(ctx, req.With(req.Relabel(id, id)))
+	if err != nil {
+		x.take(id)
+		return nil, err
+	}
+
+	var got outcome
+	select {
+	case got = <-c.done:
+	case <-ctx.Done():
+		if recall() {
+			x.take(id)
+		} else {
+			x.abandon(ctx, id, c)
+		}
+		return nil, context.Cause(ctx)
+	case <-x.ctx.Done():
+		x.take(id)
+		select {
+		case got = <-c.done:
+		default:
+			if got.err = lost(context.Cause(x.ctx)); recall() {
+				got.err = notSent(context.Cause(x.ctx))
+			}
+		}
+	}
+	if got.err != nil {
+		return nil, got.err
+	}
+	if req.Token != "" && req.Client != nil && req.Param("task").Exists() {
+		x.followTask(id, req)
+	}
+	return restore(got.reply, req), nil
+}
+
+func (x *mux) register(c *call) string {
+	x.callsMu.Lock()
+	defer x.callsMu.Unlock()
+	x.lastID++
+	c.serial = x.lastID
+	id := strconv.FormatUint(c.serial, 10)
+	if c.Method == wire.MethodListen {
+		x.lasting[id] = c
+	} else {
+		x.calls[id] = c
+	}
+	return id
+}
+
+// take forgets a call, and returns it if it was still known.
+func (x *mux) take(id string) *call {
+	x.callsMu.Lock()
+	defer x.callsMu.Unlock()
+	c := x.calls[id]
+	if c != nil {
+		delete(x.calls, id)
+		return c
+	}
+	c = x.lasting[id]
+	delete(x.lasting, id)
+	return c
+}
+
+func (x *mux) abandon(ctx context.Context, id string, c *call) {
+	x.callsMu.Lock()
+	c.abandoned = true
+	delete(x.lasting, id)
+	x.callsMu.Unlock()
+	time.AfterFunc(afterCancel, func() { x.take(id) })
+	if cancellable(c.Request) {
+		// A server that is not reading must not hold the caller up.
+		sending, cancel := context.WithTimeout(x.ctx, afterCancel)
+		go func() {
+			defer cancel()
+			_ = x.Notify(sending, c.With(cancellation(ctx, id)))
+		}()
+	}
+}
+
+// followTask keeps a progress token alive past its call, as tasks require.
+func (x *mux) followTask(id string, req Request) {
+	task := Request{Message: &wire.Message{Token: req.Token}, Peer: req.Client.Peer}
+	x.callsMu.Lock()
+	x.lasting[id] = &call{Request: task}
+	x.callsMu.Unlock()
+	ctx, cancel := context.WithTimeout(x.ctx, afterTask)
+	context.AfterFunc(ctx, func() {
+		cancel()
+		x.take(id)
+	})
+}
+
+func (x *mux) finish(id string, got outcome) {
+	// Some servers echo a numeric id as a string.
+	if c := x.take(strings.Trim(id, "\"")); c != nil && c.done != nil {
+		c.done <- got
+	}
+}
+
+// receive handles one line or event from the server, or the error in its
+// place. It returns the errors that end the stream.
+func (x *mux) receive(raw []byte, err error) error {
+	if large, ok := errors.AsType[*wire.TooLargeError](err); ok {
+		x.Logger.Warn("skipped a message from the server", zap.Error(err))
+		if large.IsReply {
+			x.finish(large.ID, outcome{err: err})
+		} else if large.ID != "" {
+			x.ask(&wire.Message{ID: large.ID}, refusing{err}, Request{})
+		}
+		return nil
+	}
+	if err != nil || len(raw) == 0 {
+		return err
+	}
+	m, err := wire.Parse(raw)
+	switch {
+	case err != nil:
+		x.noise(raw)
+	case m.IsReply():
+		x.finish(m.ID, outcome{reply: m})
+	default:
+		x.route(m)
+	}
+	return nil
+}
+
+// refusing is a Peer that answers every request with one error.
+type refusing struct{ error }
+
+func (refusing) Tell(*wire.Message) {}
+
+func (r refusing) Ask(context.Context, *wire.Message) (*wire.Message, error) { return nil, r.error }
+
+func (x *mux) route(m *wire.Message) {
+	id := m.Token
+	if m.Method != wire.MethodProgress {
+		id = m.Param(SubscriptionPath).Raw
+	}
+	if m.Method == wire.MethodCancelled && x.named(m.Param("requestId").Raw).listens() {
+		x.finish(m.Param("requestId").Raw, outcome{err: lost(errors.New("it ended the subscription"))})
+	} else if id == "" {
+		x.deliver(m, x.sole(m))
+	} else if req := x.named(strings.Trim(id, "\"")); req.Message != nil {
+		x.deliver(m, req)
+	}
+}
+
+func (r Request) listens() bool { return r.Message != nil && r.Method == wire.MethodListen }
+
+func (x *mux) named(id string) Request {
+	x.callsMu.Lock()
+	defer x.callsMu.Unlock()
+	for _, c := range [...]*call{x.calls[id], x.lasting[id]} {
+		if c != nil && !c.abandoned {
+			return c.Request
+		}
+	}
+	return Request{}
+}
+
+// sole is the latest call of the only client that can have caused m, if there
+// is just one such client.
+func (x *mux) sole(m *wire.Message) Request {
+	x.callsMu.Lock()
+	defer x.callsMu.Unlock()
+	var first, latest *call
+	for _, c := range x.calls {
+		// A modern server logs only for the requests that ask it to.
+		if c.Peer == nil || m.Method == wire.MethodLog && wire.IsModern(c.Version) && c.LogLevel() == "" {
+			continue
+		}
+		if first != nil && (c.Client == nil || c.Client != first.Client) {
+			return Request{}
+		}
+		first = c
+		if !c.abandoned && (latest == nil || c.serial > latest.serial) {
+			latest = c
+		}
+	}
+	if latest == nil {
+		return Request{}
+	}
+	return latest.Request
+}

@@ -1,0 +1,106 @@
+package transport
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// SSE is a link over the HTTP+SSE transport of 2024-11-05.
+type SSE struct {
+	mux
+	endpoint Endpoint
+	messages *url.URL
+}
+
+// DialSSE opens the stream with the caller's header, and waits for the server
+// to say where messages go.
+func DialSSE(ctx context.Context, endpoint Endpoint, caller http.Header, opts Options) (*SSE, error) {
+	s := &SSE{endpoint: endpoint}
+	s.init(opts)
+	s.post = s.send
+	defer context.AfterFunc(ctx, func() { s.End(context.Cause(ctx)) })()
+	if err := s.open(caller); err != nil {
+		s.End(err)
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *SSE) open(caller http.Header) error {
+	header := s.endpoint.header(caller)
+	header["Accept"] = acceptEvents
+	resp, err := s.endpoint.do(s.ctx, http.MethodGet, s.endpoint.URL, header, nil)
+	if err != nil {
+		return err
+	}
+	context.AfterFunc(s.ctx, func() { _ = resp.Body.Close() })
+	if !isEventStream(resp) {
+		return statusError(resp)
+	}
+	r := bufio.NewReaderSize(resp.Body, pipeSize)
+	var events wire.EventReader
+	event, err := events.Next(r, s.MaxMessage)
+	if err != nil {
+		return lost(err)
+	}
+	s.messages, err = s.endpoint.URL.Parse(string(event.Data))
+	switch {
+	case event.Type != "endpoint" || err != nil:
+		return fmt.Errorf("%w: the stream does not begin with an endpoint event", ErrBadResponse)
+	case !sameOrigin(s.messages, s.endpoint.URL):
+		return fmt.Errorf("%w: the server names an endpoint on another origin, which is refused", ErrBadResponse)
+	}
+	s.messages.User = s.endpoint.URL.User
+
+	go func() {
+		for {
+			event, err := events.Next(r, s.MaxMessage)
+			if err = s.receive(event.Data, err); err != nil {
+				if errors.Is(err, io.EOF) {
+					err = ErrSessionGone
+				}
+				s.End(err)
+				return
+			}
+		}
+	}()
+	return nil
+}
+
+// End implements [Link].
+func (s *SSE) End(cause error) { s.cancel(cause) }
+
+func (s *SSE) send(ctx context.Context, m Request) (func() bool, error) {
+	if s.ctx.Err() != nil {
+		return nil, notSent(context.Cause(s.ctx))
+	}
+	header := s.endpoint.header(m.Header)
+	header["Content-Type"] = contentJSON
+	left := func() bool { return false }
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.ctx, cancel)()
+	resp, err := s.endpoint.do(ctx, http.MethodPost, s.messages, header, m.Bytes())
+	if err != nil && ctx.Err() != nil {
+		return left, nil // it may have arrived, so the caller must cancel it
+	}
+	if err != nil {
+		return nil, err
+	}
+	discard(resp)
+	switch {
+	case resp.StatusCode == http.StatusNotFound:
+		s.End(ErrSessionGone)
+		return nil, notSent(ErrSessionGone)
+	case resp.StatusCode/100 != 2:
+		return nil, statusError(resp)
+	}
+	return left, nil
+}

@@ -1,0 +1,221 @@
+package transport
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// courtesy bounds the requests that nobody waits for: cancels and DELETE.
+const courtesy = 2 * time.Second
+
+var (
+	acceptEither = []string{"application/json, text/event-stream"}
+	acceptEvents = []string{"text/event-stream"}
+	contentJSON  = []string{"application/json"}
+)
+
+// Streamable is a link over Streamable HTTP. It has an upstream session once an
+// initialize request has crossed it, and is otherwise stateless.
+type Streamable struct {
+	inbox
+	endpoint Endpoint
+	lastID   atomic.Uint64
+	session  atomic.Pointer[upstreamSession]
+	// caller is the header last used by the client that owns the session, for
+	// the requests that we make on its behalf.
+	caller atomic.Pointer[http.Header]
+}
+
+type upstreamSession struct {
+	id, version []string
+	// personal says that the session was opened with a caller's own header.
+	personal bool
+}
+
+// NewStreamable makes a link. It sends nothing yet.
+func NewStreamable(endpoint Endpoint, opts Options) *Streamable {
+	s := &Streamable{endpoint: endpoint}
+	s.init(opts, s.Notify)
+	s.session.Store(new(upstreamSession))
+	s.caller.Store(new(http.Header))
+	return s
+}
+
+// End implements [Link].
+func (s *Streamable) End(cause error) {
+	ended := s.ctx.Err() != nil
+	s.cancel(cause)
+	if ended || s.session.Load().id == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), courtesy)
+	defer cancel()
+	if resp, err := s.endpoint.do(ctx, http.MethodDelete, s.endpoint.URL, s.header(*s.caller.Load()), nil); err == nil {
+		discard(resp)
+	}
+}
+
+func (s *Streamable) header(caller http.Header) http.Header {
+	header := s.endpoint.header(caller)
+	session := s.session.Load()
+	if session.id != nil {
+		header[wire.HeaderSession] = session.id
+	}
+	if session.version != nil {
+		header[wire.HeaderVersion] = session.version
+	}
+	return header
+}
+
+func (s *Streamable) post(ctx context.Context, m Request) (*http.Response, error) {
+	if s.ctx.Err() != nil {
+		return nil, notSent(context.Cause(s.ctx))
+	}
+	if s.session.Load().personal && m.Header != nil {
+		caller := m.Header
+		s.caller.Store(&caller)
+	}
+	header := s.header(m.Header)
+	header["Content-Type"], header["Accept"] = contentJSON, acceptEither
+	if wire.IsModern(m.Version) {
+		header[wire.HeaderVersion], header[wire.HeaderMethod] = []string{m.Version}, []string{m.Method}
+		if m.Name != "" {
+			header[wire.HeaderName] = []string{wire.EncodeHeader(m.Name)}
+		}
+	}
+	return s.endpoint.do(ctx, http.MethodPost, s.endpoint.URL, header, m.Bytes())
+}
+
+// Notify implements [Conn].
+func (s *Streamable) Notify(ctx context.Context, note Request) error {
+	if note.Header == nil {
+		note.Header = *s.caller.Load()
+	}
+	resp, err := s.post(ctx, note)
+	if err != nil {
+		return err
+	}
+	if resp.StatusCode/100 != 2 {
+		_, err = s.refusal(resp, "")
+		return err
+	}
+	discard(resp)
+	if note.Method == wire.MethodInitialized {
+		opened := make(chan struct{})
+		go s.listen(sync.OnceFunc(func() { close(opened) }))
+		// What the server says before the stream is open is lost, but some
+		// servers send its header only with their first event.
+		select {
+		case <-opened:
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return nil
+}
+
+// Call implements [Conn].
+func (s *Streamable) Call(ctx context.Context, req Request) (*wire.Message, error) {
+	id := strconv.FormatUint(s.lastID.Add(1), 10)
+	// The exchange outlives the call by a moment, to read its stream to the end.
+	exchange, end := context.WithCancel(s.ctx)
+	defer context.AfterFunc(ctx, end)()
+
+	reply, err := s.exchange(exchange, end, req, id)
+	switch {
+	case err == nil:
+		return restore(reply, req), nil
+	case ctx.Err() != nil:
+		// For a modern server, the closed stream has said it.
+		if !wire.IsModern(req.Version) && cancellable(req) {
+			go func() {
+				sending, cancel := context.WithTimeout(s.ctx, courtesy)
+				defer cancel()
+				_ = s.Notify(sending, req.With(cancellation(ctx, id)))
+			}()
+		}
+		return nil, context.Cause(ctx)
+	case s.ctx.Err() != nil && !errors.Is(err, ErrNotSent):
+		return nil, lost(context.Cause(s.ctx))
+	}
+	return nil, err
+}
+
+func (s *Streamable) exchange(ctx context.Context, end func(), req Request, id string) (reply *wire.Message, err error) {
+	resp, err := s.post(ctx, req.With(req.Relabel(id, id)))
+	if err != nil {
+		end()
+		return nil, err
+	}
+	if req.Method == wire.MethodInitialize {
+		session := upstreamSession{id: resp.Header[wire.HeaderSession], personal: req.Header != nil}
+		s.session.Store(&session)
+		s.caller.Store(new(req.Header))
+		defer func() {
+			if err == nil && reply.Err() == nil {
+				agreed := session
+				agreed.version = []string{reply.Field("protocolVersion").Str}
+				s.session.Store(&agreed)
+			}
+		}()
+	}
+	if isEventStream(resp) {
+		return s.stream(ctx, end, resp, req)
+	}
+	defer end()
+	if resp.StatusCode != http.StatusOK {
+		return s.refusal(resp, id)
+	}
+	body, err := wire.ReadBody(resp.Body, resp.ContentLength, s.MaxMessage)
+	_ = resp.Body.Close()
+	if err != nil {
+		return nil, readFailure(err)
+	}
+	if reply, err = wire.Parse(body); err != nil || !reply.IsReply() {
+		return nil, fmt.Errorf("%w: the answer, of type %q, is not a JSON-RPC reply; check that the URL is the server's MCP endpoint",
+			ErrBadResponse, resp.Header.Get("Content-Type"))
+	}
+	return reply, nil
+}
+
+func readFailure(err error) error {
+	if _, ok := errors.AsType[*wire.TooLargeError](err); ok {
+		return err
+	}
+	return lost(err)
+}
+
+// refusal reads an answer whose status is not a success.
+func (s *Streamable) refusal(resp *http.Response, id string) (*wire.Message, error) {
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10)) // the status says enough without it
+	_ = resp.Body.Close()
+	reply, err := wire.Parse(body)
+	isError := err == nil && reply.Err() != nil
+
+	// The specification says 404, but the TypeScript SDK's examples send 400.
+	forgotten := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusBadRequest &&
+		(bytes.Contains(bytes.ToLower(body), []byte("session")) || bytes.Contains(body, []byte("not initialized")))
+	aboutTheCall := isError && reply.ID == id &&
+		(resp.StatusCode == http.StatusBadRequest || reply.Err().Code == jsonrpc.CodeMethodNotFound)
+	switch code := resp.StatusCode; {
+	case forgotten && !aboutTheCall && s.session.Load().id != nil:
+		s.cancel(ErrSessionGone)
+		return nil, notSent(ErrSessionGone)
+	case code == http.StatusBadGateway, code == http.StatusServiceUnavailable, code == http.StatusGatewayTimeout:
+		return nil, lost(statusError(resp))
+	case isError && id != "" && code != http.StatusMethodNotAllowed && code != http.StatusUnauthorized && code != http.StatusForbidden && code != http.StatusTooManyRequests:
+		return reply, nil
+	}
+	return nil, statusError(resp)
+}

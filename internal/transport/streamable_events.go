@@ -1,0 +1,120 @@
+package transport
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// reopenDelay is the wait before a stream is opened again, unless the server names one.
+const reopenDelay = time.Second
+
+var readers = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, 16<<10) }}
+
+// stream reads a call's events up to its reply. A legacy server may close the
+// connection early and have us come back for the rest.
+func (s *Streamable) stream(ctx context.Context, end func(), resp *http.Response, req Request) (*wire.Message, error) {
+	var events wire.EventReader
+	for {
+		reply, err := s.readEvents(resp, &events, req)
+		if err == nil {
+			go func() {
+				defer end()
+				defer time.AfterFunc(courtesy, end).Stop()
+				_, _ = io.Copy(io.Discard, resp.Body)
+				_ = resp.Body.Close()
+			}()
+			return reply, nil
+		}
+		_ = resp.Body.Close()
+		if errors.Is(err, io.EOF) && events.LastID != "" && !wire.IsModern(req.Version) && sleep(ctx, cmp.Or(events.Retry, reopenDelay)) {
+			if resp, err = s.get(ctx, req.Header, events.LastID); err == nil {
+				continue
+			}
+			err = fmt.Errorf("resuming its stream: %s", err.Error()) // not wrapped: the call itself did arrive
+		}
+		end()
+		return nil, readFailure(err)
+	}
+}
+
+// readEvents delivers a stream's messages until it meets a reply.
+func (s *Streamable) readEvents(resp *http.Response, events *wire.EventReader, req Request) (*wire.Message, error) {
+	r := readers.Get().(*bufio.Reader)
+	r.Reset(resp.Body)
+	defer func() {
+		r.Reset(nil)
+		readers.Put(r)
+	}()
+	for {
+		event, err := events.Next(r, s.MaxMessage)
+		if err != nil {
+			return nil, err
+		}
+		switch m, err := wire.Parse(event.Data); {
+		case err != nil:
+			s.noise(event.Data)
+		case !m.IsReply():
+			s.deliver(m, req)
+		case req.Message != nil:
+			return m, nil
+		}
+	}
+}
+
+func (s *Streamable) get(ctx context.Context, caller http.Header, lastID string) (*http.Response, error) {
+	header := s.header(caller)
+	header["Accept"] = acceptEvents
+	if lastID != "" {
+		header.Set("Last-Event-Id", lastID)
+	}
+	resp, err := s.endpoint.do(ctx, http.MethodGet, s.endpoint.URL, header, nil)
+	if err == nil && !isEventStream(resp) {
+		discard(resp)
+		return nil, statusError(resp)
+	}
+	return resp, err
+}
+
+// listen keeps the session's GET stream open, if the server offers one.
+func (s *Streamable) listen(opened func()) {
+	var events wire.EventReader
+	for offered := false; ; {
+		resp, err := s.get(s.ctx, *s.caller.Load(), events.LastID)
+		opened()
+		if err == nil {
+			offered = true
+			_, _ = s.readEvents(resp, &events, Request{}) // however it ends, it is opened again
+			_ = resp.Body.Close()
+		} else if status, ok := errors.AsType[*StatusError](err); ok {
+			forgotten := status.Code == http.StatusNotFound || status.Code == http.StatusBadRequest
+			switch {
+			case !offered && status.Code < http.StatusInternalServerError:
+				return
+			case forgotten && events.LastID == "":
+				s.cancel(ErrSessionGone)
+			}
+			events.LastID = ""
+		}
+		if !sleep(s.ctx, max(cmp.Or(events.Retry, reopenDelay), reopenDelay/10)) {
+			return
+		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -1,0 +1,166 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"net/http"
+	"slices"
+	"sync"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// maxSubscriptions bounds what one session can make us remember.
+const maxSubscriptions = 1024
+
+var (
+	errClosed = wire.Errorf(jsonrpc.CodeInvalidRequest, "the session has ended")
+	listSeed  = maphash.MakeSeed()
+)
+
+// conversation is a legacy session. It remembers enough to go on with another
+// process when its own is gone.
+type conversation struct {
+	u      *Upstream
+	client *transport.Client
+	// turn is held while a seat is being found.
+	turn chan struct{}
+
+	mu     sync.Mutex
+	seat   *seat
+	closed bool
+	// streams counts the client's open streams. quiet ends what they need.
+	streams int
+	quiet   func()
+	header  http.Header
+	// replay is the log level and the subscriptions, as the requests that set them.
+	replay []*wire.Message
+	// seen has a hash of the first page that the client was given of each of wire.Lists.
+	seen [3]uint64
+}
+
+// Open implements [transport.Server].
+func (u *Upstream) Open(client *transport.Client) transport.Conversation {
+	u.sessions.Add(1)
+	return &conversation{u: u, client: client, turn: make(chan struct{}, 1)}
+}
+
+// Call implements [transport.Conn].
+func (c *conversation) Call(ctx context.Context, req transport.Request) (*wire.Message, error) {
+	u := c.u
+	if err := errors.Join(u.checkTool(req.Message), c.checkRoom(req.Message)); err != nil {
+		return nil, err
+	}
+	req = u.withHeader(ctx, req)
+	reply, err := u.retry(ctx, req.Message, func(avoid *pool.Link) (*wire.Message, *pool.Link, error) {
+		s, err := c.seatFor(ctx, req, avoid)
+		if refused, ok := errors.AsType[*pool.Refused](err); ok {
+			return refused.Reply.Relabel(req.ID, ""), nil, nil
+		}
+		if err != nil {
+			return nil, nil, err
+		}
+		if req.Method == wire.MethodInitialize {
+			return s.greeting(ctx, req)
+		}
+		reply, err := s.conn.Call(ctx, req)
+		if errors.Is(err, pool.ErrMoved) {
+			s.leave()
+		}
+		return reply, s.link, err
+	})
+	if err != nil {
+		return nil, u.explain(ctx, req.Message, err)
+	}
+	reply = u.filterTools(req.Message, reply)
+	c.remember(req.Message, reply)
+	return reply, nil
+}
+
+// Notify implements [transport.Conn].
+func (c *conversation) Notify(ctx context.Context, note transport.Request) error {
+	note = c.u.withHeader(ctx, note)
+	s, err := c.seatFor(ctx, note, nil)
+	if err == nil {
+		err = s.conn.Notify(ctx, note)
+	}
+	return c.u.explain(ctx, note.Message, err)
+}
+
+func (c *conversation) checkRoom(req *wire.Message) error {
+	if req.Method != wire.MethodSubscribe {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.replay) >= maxSubscriptions {
+		return wire.Errorf(jsonrpc.CodeInvalidParams, "a session may have %d subscriptions; unsubscribe from some", maxSubscriptions)
+	}
+	return nil
+}
+
+// remember notes what a request has changed, or shown to the client.
+func (c *conversation) remember(req, reply *wire.Message) {
+	if req.Method == wire.MethodCallTool || len(reply.Result()) == 0 {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	forget := func(method string) {
+		c.replay = slices.DeleteFunc(c.replay, func(m *wire.Message) bool { return m.Method == method && m.Name == req.Name })
+	}
+	switch req.Method {
+	case wire.MethodSetLevel, wire.MethodSubscribe:
+		forget(req.Method)
+		c.replay = append(c.replay, req)
+	case wire.MethodUnsubscribe:
+		forget(wire.MethodSubscribe)
+	}
+	for i, list := range wire.Lists {
+		if req.Method == list.Method && !req.Param("cursor").Exists() {
+			c.seen[i] = maphash.Bytes(listSeed, reply.Result())
+		}
+	}
+}
+
+// Stateful implements [transport.Conversation].
+func (c *conversation) Stateful() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.replay) > 0
+}
+
+// Listen implements [transport.Conversation].
+func (c *conversation) Listen() (stop func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.streams++
+	c.attend()
+	stopAnnouncing := c.u.announceTools(c.client.Peer)
+	return func() {
+		stopAnnouncing()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.streams--
+		c.attend()
+	}
+}
+
+// Close implements [transport.Conversation].
+func (c *conversation) Close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return
+	}
+	c.closed = true
+	c.u.sessions.Add(-1)
+	if c.attend(); c.seat != nil {
+		c.seat.leave()
+	}
+}

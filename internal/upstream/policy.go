@@ -1,0 +1,95 @@
+package upstream
+
+import (
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/tidwall/gjson"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// CheckGlob reports what is wrong with a pattern for tool names, if anything.
+func CheckGlob(pattern string) error {
+	if _, err := path.Match(pattern, ""); err != nil {
+		return fmt.Errorf("%q is not a glob; use *, ? and [...], with \\ before a literal one", pattern)
+	}
+	return nil
+}
+
+func matches(pattern, name string) bool {
+	// In a tool's name a slash is a character like any other.
+	matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "\x00"), strings.ReplaceAll(name, "/", "\x00"))
+	return matched
+}
+
+func (c *Config) allows(tool string) bool {
+	// Some servers find a tool whatever its case, and whatever space is around it.
+	denied := slices.ContainsFunc(c.DenyTools, func(glob string) bool {
+		return matches(strings.ToLower(glob), strings.ToLower(strings.TrimSpace(tool)))
+	})
+	return !denied && (len(c.AllowTools) == 0 || slices.ContainsFunc(c.AllowTools, func(glob string) bool { return matches(glob, tool) }))
+}
+
+func (c *Config) restrictsTools() bool {
+	return len(c.AllowTools) > 0 || len(c.DenyTools) > 0 || c.Health.Pin != ""
+}
+
+// HasTool reports whether the last probe found the named tool.
+func (u *Upstream) HasTool(name string) bool { return u.Catalog().Tool(name) != nil }
+
+// checkTool refuses a call to a tool that clients are not shown.
+func (u *Upstream) checkTool(req *wire.Message) error {
+	cfg := u.cfg.Load()
+	if req.Method != wire.MethodCallTool || !cfg.restrictsTools() {
+		return nil
+	}
+	// Until a list has matched the pin, no instance is admitted and the call fails for that.
+	pinned := u.Pinned()
+	if req.Name == "" || !cfg.allows(req.Name) || pinned != nil && pinned.Tool(req.Name) == nil {
+		return wire.Errorf(jsonrpc.CodeInvalidParams, "unknown tool %.200q", req.Name)
+	}
+	return nil
+}
+
+// filterTools takes from a page of tools those that policy hides, and under
+// pin_tools any whose definition is not the pinned one.
+func (u *Upstream) filterTools(req, reply *wire.Message) *wire.Message {
+	cfg := u.cfg.Load()
+	if req.Method != wire.MethodListTools || !cfg.restrictsTools() {
+		return reply
+	}
+	pinned, drifted := u.Pinned(), false
+	reply = reply.Filter(wire.Tools.Items, func(tool gjson.Result) bool {
+		name := tool.Get("name").Str
+		if cfg.Health.Pin != "" && !pinned.Defines(name, tool.Raw) {
+			drifted = true
+			return false
+		}
+		return cfg.allows(name)
+	})
+	if drifted {
+		u.Suspect()
+	}
+	return reply
+}
+
+// ProbedTools are the definitions that the last probe found and clients may see.
+func (u *Upstream) ProbedTools() (definitions []string) {
+	cfg, catalog := u.cfg.Load(), u.Catalog()
+	if cfg.Health.Pin != "" {
+		catalog = u.Pinned()
+	}
+	if catalog == nil {
+		return nil
+	}
+	for _, name := range catalog.Names {
+		if cfg.allows(name) {
+			definitions = append(definitions, catalog.Tool(name).Definition())
+		}
+	}
+	return definitions
+}

@@ -1,0 +1,106 @@
+package upstream
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// maxMoves bounds how often a request that has not run is sent on to another link.
+const maxMoves = 8
+
+// attempt makes one try at a call, on any link but avoid if it can. It says
+// which link it used.
+type attempt func(avoid *pool.Link) (*wire.Message, *pool.Link, error)
+
+// retry tries again what cannot have run, and once more what is safe to run twice.
+func (u *Upstream) retry(ctx context.Context, req *wire.Message, try attempt) (*wire.Message, error) {
+	var avoid *pool.Link
+	for moves, repeated := 0, false; ; moves++ {
+		reply, link, err := try(avoid)
+		switch {
+		case err == nil || ctx.Err() != nil || moves == maxMoves:
+			return reply, err
+		case errors.Is(err, pool.ErrMoved), errors.Is(err, transport.ErrNotSent):
+		case errors.Is(err, transport.ErrLost) && !repeated && u.Repeatable(req):
+			repeated = true
+		default:
+			return nil, err
+		}
+		avoid = link
+		u.Emit(pool.Event{Kind: pool.Retried})
+	}
+}
+
+// explain puts a failure in words for the client. The cause, which may name
+// hosts and quote stderr, goes only to the log.
+func (u *Upstream) explain(ctx context.Context, req *wire.Message, err error) error {
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	cfg := u.Config()
+	fault := func(status int, reason healthcheck.Reason, text string) *transport.Fault {
+		refusal := wire.Errorf(jsonrpc.CodeInternalError, "server %q %s", cfg.Name, text)
+		refusal.Data = json.RawMessage(wire.Object(
+			wire.Member("server", wire.Quote(cfg.Name)), wire.Member("reason", wire.Quote(string(reason)))))
+		return &transport.Fault{Err: refusal, Status: status}
+	}
+	mayHaveRun := "; the call may have run, so it was not repeated"
+	if u.Repeatable(req) {
+		mayHaveRun = "; the call may have run, and is safe to repeat"
+	}
+
+	var f *transport.Fault
+	unavailable, isUnavailable := errors.AsType[*pool.Unavailable](err)
+	if errors.Is(err, pool.ErrMoved) || errors.Is(err, transport.ErrNotSent) {
+		unavailable, isUnavailable = &pool.Unavailable{Reason: pool.Diagnose(err).Reason}, true
+	}
+	status, hasStatus := errors.AsType[*transport.StatusError](err)
+	large, isLarge := errors.AsType[*wire.TooLargeError](err)
+	refusal, isRefusal := errors.AsType[*wire.Error](err)
+	switch {
+	case isUnavailable:
+		f = fault(http.StatusServiceUnavailable, unavailable.Reason, "is "+unavailable.Error())
+		f.Header = http.Header{"Retry-After": {"1"}}
+		return f
+	case errors.Is(err, pool.ErrTimeout):
+		f = fault(http.StatusOK, healthcheck.Unresponsive, "gave "+err.Error()+mayHaveRun)
+		f.Timeout = true
+	case errors.Is(err, transport.ErrLost):
+		reason := pool.Diagnose(err).Reason
+		f = fault(http.StatusOK, reason, "failed before it answered ("+string(reason)+")"+mayHaveRun)
+	case isLarge:
+		f = fault(http.StatusOK, healthcheck.BadResponse, "answered, but "+large.Error())
+	case hasStatus && (status.Code == http.StatusTooManyRequests || status.Code == http.StatusRequestEntityTooLarge):
+		f = fault(status.Code, healthcheck.BadResponse, "refused the request: "+status.Error())
+		f.Header = http.Header{"Retry-After": status.Header["Retry-After"]}
+	case hasStatus && cfg.Dial != nil && cfg.Dial.ClientAuth && pool.Diagnose(err).Reason == healthcheck.AuthRequired:
+		f = fault(status.Code, healthcheck.AuthRequired, "refused the credentials")
+		f.Header = status.Header
+		return f
+	case hasStatus && status.Code == http.StatusBadRequest && cfg.Dial != nil && cfg.Dial.ClientAuth:
+		f = fault(status.Code, healthcheck.BadResponse, "refused the request") // a client may fall back on this
+	case isRefusal:
+		return refusal
+	default:
+		if own, ok := errors.AsType[*transport.Fault](err); ok {
+			return own
+		}
+		reason := pool.Diagnose(err).Reason
+		f = fault(http.StatusBadGateway, reason, "gave no usable answer ("+string(reason)+")")
+	}
+	cfg.Logger.Warn("call failed", zap.String("method", req.Method), zap.String("error", u.Redact(err.Error())))
+	return f
+}

@@ -1,0 +1,197 @@
+package upstream
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"net/http"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/bridge"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
+)
+
+// seat is where a session is served for now: a link of its own, or a place on a shared one.
+type seat struct {
+	link *pool.Link
+	conn transport.Conn
+	// member is nil on a link of its own.
+	member *bridge.Member
+	left   atomic.Bool
+}
+
+func (s *seat) usable() bool { return s != nil && !s.left.Load() && s.link.Live() }
+
+func (s *seat) leave() {
+	switch {
+	case s.left.Swap(true):
+	case s.member != nil:
+		s.member.Leave()
+	default:
+		s.link.Retire()
+	}
+}
+
+// greeting is the answer to the client's initialize request.
+func (s *seat) greeting(ctx context.Context, hello transport.Request) (*wire.Message, *pool.Link, error) {
+	if s.member == nil {
+		return s.link.Reply.Relabel(hello.ID, ""), s.link, nil
+	}
+	reply, err := s.member.Call(ctx, hello)
+	return reply, s.link, err
+}
+
+// seatFor is the session's seat. It finds a new one if need be.
+func (c *conversation) seatFor(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
+	current := func() *seat {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if req.Header != nil {
+			c.header = req.Header
+		}
+		return c.seat
+	}
+	old := current()
+	if old.usable() {
+		return old, nil
+	}
+	if cfg := c.u.Config(); req.Browse && old == nil && cfg.Spawn != nil && cfg.Isolation != pool.Shared {
+		link, err := c.u.Lease(ctx, req, avoid)
+		if err != nil {
+			return nil, err
+		}
+		visitor := c.u.hub(link).Visit(c.client)
+		return &seat{link: link, conn: visitor, member: visitor}, nil
+	}
+
+	select {
+	case c.turn <- struct{}{}:
+		defer func() { <-c.turn }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	if old = current(); old.usable() {
+		return old, nil
+	}
+	if old != nil {
+		old.leave()
+	}
+	s, err := c.takeSeat(ctx, req, avoid)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.settle(ctx, req, s); err != nil {
+		s.leave()
+		return nil, err
+	}
+	if old != nil || c.client.Restored && s.member == nil {
+		c.u.Config().Logger.Info("session rebuilt; any state that the server held in memory for it is lost", zap.String("user", c.client.User))
+	}
+	if req.Method != wire.MethodInitialize {
+		go c.compareLists(s, req.Header, old == nil && c.client.Restored)
+	}
+	return s, nil
+}
+
+func (c *conversation) takeSeat(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
+	link, err := c.u.Lease(ctx, req, avoid)
+	if err != nil {
+		return nil, err
+	}
+	if c.u.Config().Isolation == pool.PerSession {
+		hello := transport.Request{Message: c.client.Hello, Client: c.client, Peer: c.client.Peer, User: req.User, Header: req.Header}
+		own, err := link.Private(ctx, hello)
+		if !errors.Is(err, pool.ErrModernOnly) {
+			if errors.Is(err, transport.ErrLost) {
+				err = errors.Join(transport.ErrNotSent, err) // it was the handshake that was lost, not req
+			}
+			return &seat{link: own, conn: own}, err
+		}
+	}
+	member := c.u.hub(link).Join(c.client)
+	return &seat{link: link, conn: member, member: member}, nil
+}
+
+// settle sets the log level and the subscriptions again, and makes s the seat.
+func (c *conversation) settle(ctx context.Context, req transport.Request, s *seat) error {
+	c.mu.Lock()
+	replay := slices.Clone(c.replay)
+	c.mu.Unlock()
+	for _, m := range replay {
+		_, err := s.conn.Call(ctx, transport.Request{Message: m, Client: c.client, User: req.User, Header: req.Header})
+		// What the server now refuses is no reason to lose the rest.
+		if _, refused := errors.AsType[*wire.Error](err); err != nil && !refused {
+			return errors.Join(transport.ErrNotSent, err)
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return errClosed
+	}
+	c.seat = s
+	c.attend()
+	return nil
+}
+
+// compareLists tells the client of each list that is not as it last saw it. Of
+// a restored session nothing is known, so it is told of all.
+func (c *conversation) compareLists(s *seat, header http.Header, restored bool) {
+	c.mu.Lock()
+	seen := c.seen
+	c.mu.Unlock()
+	for i, list := range wire.Lists {
+		changed := restored && s.link.Offers(list.Capability)
+		if seen[i] != 0 {
+			req := wire.NewRequest(list.Method, "{}")
+			reply, err := s.conn.Call(s.link.Context(), transport.Request{Message: req, Client: c.client, Header: header})
+			changed = err == nil && maphash.Bytes(listSeed, c.u.filterTools(req, reply).Result()) != seen[i]
+		}
+		if changed {
+			c.client.Peer.Tell(list.Notification())
+		}
+	}
+}
+
+// attend keeps the seat held, and replaces it when it goes, for as long as the
+// client has a stream open. It is called under the lock whenever either changes.
+func (c *conversation) attend() {
+	if c.quiet != nil {
+		c.quiet()
+		c.quiet = nil
+	}
+	if c.streams == 0 || c.seat == nil || c.closed {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	release := c.seat.link.Hold()
+	stop := context.AfterFunc(c.seat.link.Context(), func() { c.reseat(ctx) })
+	c.quiet = func() {
+		stop()
+		cancel()
+		release()
+	}
+}
+
+// reseat finds a new seat for a client that is only listening.
+func (c *conversation) reseat(ctx context.Context) {
+	for delay := relisten; ; delay = min(2*delay, 10*time.Second) {
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+			return
+		}
+		c.mu.Lock()
+		req := transport.Request{Message: new(wire.Message), User: c.client.User, Header: c.header}
+		c.mu.Unlock()
+		if _, err := c.seatFor(ctx, req, nil); err == nil {
+			return
+		}
+	}
+}

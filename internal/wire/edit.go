@@ -1,0 +1,163 @@
+package wire
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
+)
+
+// Error is a JSON-RPC error.
+type Error = jsonrpc.Error
+
+// Errorf makes an [Error].
+func Errorf(code int64, format string, args ...any) *Error {
+	return &Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// Quote is s as a JSON string.
+func Quote(s string) string {
+	quoted, _ := jsontext.AppendQuote(nil, s) // invalid UTF-8 becomes U+FFFD
+	return string(quoted)
+}
+
+// Member is the JSON text of one member of an object.
+func Member(name, value string) string { return Quote(name) + ":" + value }
+
+// Object is the JSON text of an object. Empty members are left out.
+func Object(members ...string) string {
+	return "{" + strings.Join(slices.DeleteFunc(members, func(m string) bool { return m == "" }), ",") + "}"
+}
+
+// Members is the text between the braces of a JSON object, less the members
+// that drop selects. A nil drop keeps all.
+func Members(object []byte, drop func(name string) bool) string {
+	if !isKind(object, '{') {
+		return ""
+	}
+	if drop == nil {
+		return string(bytes.TrimSpace(object[1 : len(object)-1]))
+	}
+	var kept []string
+	for name, value := range gjson.ParseBytes(object).ForEach {
+		if !drop(name.Str) {
+			kept = append(kept, name.Raw+":"+value.Raw)
+		}
+	}
+	return strings.Join(kept, ",")
+}
+
+// Path escapes a member's name for use in a gjson path.
+func Path(name string) string { return gjson.Escape(name) }
+
+// built parses text that the gateway put together from valid JSON.
+func built(raw []byte) *Message {
+	m, err := Parse(raw)
+	if err != nil {
+		// Only a value that nests to the scanner's own limit gets here.
+		return NewError("null", Errorf(jsonrpc.CodeInternalError, "%v", err))
+	}
+	return m
+}
+
+// NewRequest makes a request from JSON text. Transports give it its real id.
+func NewRequest(method, params string) *Message {
+	return built([]byte(`{"jsonrpc":"2.0","id":0,"method":` + Quote(method) + `,"params":` + params + `}`))
+}
+
+// NewNotification makes a notification from JSON text.
+func NewNotification(method, params string) *Message {
+	return built([]byte(`{"jsonrpc":"2.0","method":` + Quote(method) + `,"params":` + params + `}`))
+}
+
+// NewResult makes a reply from JSON text.
+func NewResult(id, result string) *Message {
+	return built([]byte(`{"jsonrpc":"2.0","id":` + id + `,"result":` + result + `}`))
+}
+
+// NewError makes an error reply. An empty id becomes null.
+func NewError(id string, err *Error) *Message {
+	if id == "" {
+		id = "null"
+	}
+	data := ""
+	if len(err.Data) > 0 {
+		data = `,"data":` + string(err.Data)
+	}
+	return built(fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":%d,"message":%s%s}}`,
+		id, err.Code, Quote(err.Message), data))
+}
+
+// NewCancel makes the notification that withdraws a request.
+func NewCancel(id, reason string) *Message {
+	return NewNotification(MethodCancelled, `{"requestId":`+id+`,"reason":`+Quote(reason)+`}`)
+}
+
+// Relabel is the message with another id and progress token, each if it has one.
+func (m *Message) Relabel(id, token string) *Message {
+	c := *m
+	if m.id.present() {
+		c.ID = id
+	}
+	if m.token.present() {
+		c.Token = token
+	}
+	return &c
+}
+
+// Set is the message with JSON text at a gjson path from its root.
+func (m *Message) Set(path, value string) *Message {
+	raw, err := sjson.SetRawBytes(m.Bytes(), path, []byte(value))
+	if err != nil {
+		return m // the path leads through an array: there is no such member to set
+	}
+	return built(raw)
+}
+
+// WithMeta is the message with the JSON object meta as its parameters' _meta.
+func (m *Message) WithMeta(meta string) *Message { return m.Set("params._meta", meta) }
+
+// Filter is the reply with only those items of an array in its result that keep selects.
+func (m *Message) Filter(array string, keep func(item gjson.Result) bool) *Message {
+	if !isKind(m.Result(), '{') {
+		return m
+	}
+	var members []string
+	for name, value := range gjson.ParseBytes(m.Result()).ForEach {
+		if strings.EqualFold(name.Str, array) && value.IsArray() {
+			var kept []string
+			for _, item := range value.ForEach {
+				if keep(item) {
+					kept = append(kept, item.Raw)
+				}
+			}
+			value.Raw = "[" + strings.Join(kept, ",") + "]"
+		}
+		members = append(members, name.Raw+":"+value.Raw)
+	}
+	return NewResult(m.ID, Object(members...))
+}
+
+// ExtendResult is the reply with members, as JSON text, put first in its
+// result. It does not scan the result again, which may be large.
+func (m *Message) ExtendResult(members string) *Message {
+	result := m.Result()
+	if !isKind(result, '{') || members == "" {
+		return m
+	}
+	if !isKind(bytes.TrimSpace(result[1:]), '}') {
+		members += ","
+	}
+	c := *m
+	c.raw = slices.Concat(m.raw[:m.result.start+1], []byte(members), m.raw[m.result.start+1:])
+	c.result.end += len(members)
+	if c.id.start > c.result.start {
+		c.id = span{c.id.start + len(members), c.id.end + len(members)}
+	}
+	return &c
+}
