@@ -35,6 +35,11 @@ type Refusal struct {
 // about the secret.
 type digest = [sha256.Size]byte
 
+func digestOf(secret string) digest {
+	var onStack [1024]byte
+	return sha256.Sum256(append(onStack[:0], secret...))
+}
+
 // Guard applies a [Config].
 type Guard struct {
 	open    bool
@@ -50,7 +55,7 @@ func New(cfg Config) (*Guard, error) {
 		if key.User == "" || key.Secret == "" || key.Secret != strings.TrimSpace(key.Secret) {
 			return nil, fmt.Errorf("auth key %q needs a user, and a secret that is not empty and has no space around it", key.User)
 		}
-		sum := sha256.Sum256([]byte(key.Secret))
+		sum := digestOf(key.Secret)
 		if other, taken := g.users[sum]; taken && other != key.User {
 			return nil, fmt.Errorf("auth key: users %q and %q have the same secret; give each its own", other, key.User)
 		}
@@ -79,12 +84,12 @@ func (g *Guard) Identify(w http.ResponseWriter, r *http.Request, path, known str
 	}
 
 	if key := first(r.Header, APIKeyHeader); key != "" {
-		if user, ok := g.users[sha256.Sum256([]byte(key))]; ok {
+		if user, ok := g.users[digestOf(key)]; ok {
 			return user, nil
 		}
 	}
 	credential, isBearer := cutBearer(first(r.Header, "Authorization"))
-	sum := sha256.Sum256([]byte(credential))
+	sum := digestOf(credential)
 	if user, ok := g.users[sum]; ok {
 		return user, nil
 	}

@@ -1,0 +1,144 @@
+package caddyfile
+
+import (
+	"encoding/json"
+	"math"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/handler"
+)
+
+// serverOptions are the options that define a server.
+func serverOptions(o *handler.Options) options {
+	set := options{
+		"command": words("<program> [<args…>]", 1, math.MaxInt, func(args []string) error {
+			o.Command, o.Args = args[0], args[1:]
+			return nil
+		}),
+		"env":           pairs("<key> <value>", &o.Env),
+		"env_file":      text("<path>", &o.EnvFile),
+		"inherit_env":   list("<keys…>", &o.InheritEnv),
+		"dir":           text("<path>", &o.Dir),
+		"user":          text("<name>", &o.User),
+		"replicas":      count(&o.Replicas),
+		"max_processes": count(&o.MaxProcesses),
+		"max_memory":    size(&o.MaxMemory),
+		"idle_stop":     duration(&o.IdleStop),
+		"start_timeout": duration(&o.StartTimeout),
+		"forward_roots": flag(&o.ForwardRoots),
+
+		"url":            list("<urls…>", &o.URL),
+		"dynamic":        module("a|srv …", "http.reverse_proxy.upstreams", "source", &o.DynamicRaw),
+		"dynamic_scheme": text("http|https", &o.DynamicScheme),
+		"dynamic_path":   text("<path>", &o.DynamicPath),
+		"transport":      text("auto|http|sse", &o.Transport),
+		"header_up":      pairs("<field> <value>", &o.HeaderUp),
+		"tls": {parse: func(d *caddyfile.Dispenser) error {
+			if d.NextArg() {
+				return d.Err("tls takes only a block; write `tls { … }`")
+			}
+			o.TLS = new(reverseproxy.TLSConfig)
+			return parseBlock(d, tlsOptions(o.TLS))
+		}},
+
+		"health_interval": duration(&o.HealthInterval),
+		"health_timeout":  duration(&o.HealthTimeout),
+		"health_fails":    count(&o.HealthFails),
+		"health_passes":   count(&o.HealthPasses),
+		"health_tools":    list("<names…>", &o.HealthTools),
+		"health_call": words("<tool> [<json>]", 1, 2, func(args []string) error {
+			o.HealthCall = &handler.HealthCall{Tool: args[0]}
+			if len(args) == 2 {
+				o.HealthCall.Arguments = json.RawMessage(args[1])
+			}
+			return nil
+		}),
+		"health_uri": text("<uri>", &o.HealthURI),
+		"optional":   flag(&o.Optional),
+		"pin_tools":  text("<digest>", &o.PinTools),
+
+		"isolation":       text("session|user|shared", &o.Isolation),
+		"lb_policy":       text("least_conn|round_robin|first", &o.LBPolicy),
+		"call_timeout":    duration(&o.CallTimeout),
+		"session_timeout": duration(&o.SessionTimeout),
+		"max_message":     size(&o.MaxMessage),
+		"allow_tools":     list("<globs…>", &o.AllowTools),
+		"deny_tools":      list("<globs…>", &o.DenyTools),
+	}
+	// Checking after each line puts that line in the error.
+	for name, opt := range set {
+		set[name] = option{opt.repeatable, func(d *caddyfile.Dispenser) error {
+			if err := opt.parse(d); err != nil {
+				return err
+			}
+			if err := o.CheckValues(); err != nil {
+				return d.WrapErr(err)
+			}
+			return nil
+		}}
+	}
+	return set
+}
+
+// tlsOptions are those of reverse_proxy's transport, without their tls_ prefix.
+func tlsOptions(t *reverseproxy.TLSConfig) options {
+	return options{
+		"trust_pool": module("<module> …", "tls.ca_pool.source", "provider", &t.CARaw),
+		"client_auth": words("<automate_name> | <cert_file> <key_file>", 1, 2, func(args []string) error {
+			if len(args) == 1 {
+				t.ClientCertificateAutomate = args[0]
+			} else {
+				t.ClientCertificateFile, t.ClientCertificateKeyFile = args[0], args[1]
+			}
+			return nil
+		}),
+		"server_name":          text("<name>", &t.ServerName),
+		"insecure_skip_verify": flag(&t.InsecureSkipVerify),
+		"timeout":              duration(&t.HandshakeTimeout),
+		"renegotiation":        text("never|once|freely", &t.Renegotiation),
+		"curves":               list("<curves…>", &t.Curves),
+	}
+}
+
+// module is an option whose arguments and block belong to another Caddy module.
+func module(usage, namespace, inlineKey string, field *json.RawMessage) option {
+	return option{parse: func(d *caddyfile.Dispenser) error {
+		name := d.Val()
+		if !d.NextArg() {
+			return d.Errf("wrong arguments; write `%s %s`", name, usage)
+		}
+		kind := d.Val()
+		parsed, err := caddyfile.UnmarshalModule(d, namespace+"."+kind)
+		if err != nil {
+			return err
+		}
+		*field = caddyconfig.JSONModuleObject(parsed, inlineKey, kind, nil)
+		return nil
+	}}
+}
+
+// serversOptions are the options that only mcp_servers has.
+func serversOptions(s *handler.Servers) options {
+	outerOnly := option{parse: func(d *caddyfile.Dispenser) error {
+		return d.Errf("%s covers all the servers, which the merged URL also reaches; move it to the outer mcp_servers block", d.Val())
+	}}
+	return options{
+		"name": text("<name>", &s.Name),
+		"upstream": {repeatable: true, parse: func(d *caddyfile.Dispenser) error {
+			var member handler.Member
+			if !d.AllArgs(&member.Name) {
+				return d.Err("upstream needs one name; write `upstream <name> { … }`")
+			}
+			err := parseBlock(d, serverOptions(&member.Options), options{"auth": outerOnly, "allow_origins": outerOnly})
+			s.Upstreams = append(s.Upstreams, member)
+			return err
+		}},
+	}
+}
+
+func healthOptions(h *handler.Health) options {
+	return options{"verbose": flag(&h.Verbose)}
+}

@@ -1,0 +1,188 @@
+package handler
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/access"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
+)
+
+const connectTimeout = 10 * time.Second
+
+// credentialHeaders pass to the server under `auth upstream`.
+var credentialHeaders = []string{"Authorization", "Cookie", access.APIKeyHeader}
+
+// dial fills in the parts of cfg that describe a dialled server.
+func (r *recipe) dial(ctx caddy.Context, e *expander, cfg *upstream.Config) {
+	fixed, templates := r.headers(e)
+	transport := r.httpTransport(ctx, e)
+	cfg.Dial = &pool.Dial{
+		Transport:    cmp.Or(pool.Transport(r.Transport), pool.Auto),
+		RoundTripper: transport,
+		Header:       fixed,
+		ClientAuth:   r.ClientAuth,
+	}
+	if r.DynamicRaw != nil {
+		r.dynamicTargets(ctx, e, cfg.Dial, transport.TLSClientConfig)
+	} else {
+		r.listedTargets(e, cfg.Dial)
+	}
+	if len(templates) > 0 {
+		cfg.RequestHeader = templates.fill
+	}
+	cfg.Identity = fingerprint(cfg.Dial.Transport, fixed, templates, r.ClientAuth, r.TLS, tlsFiles(r.TLS), transport.TLSClientConfig.ServerName)
+}
+
+// headers splits header_up into what is the same for every request, and what is not.
+func (r *recipe) headers(e *expander) (http.Header, headerTemplates) {
+	fixed, templates := http.Header{}, headerTemplates{}
+	if r.ClientAuth {
+		for _, field := range credentialHeaders {
+			templates[field] = "{http.request.header." + field + "}"
+		}
+	}
+	for field, template := range r.HeaderUp {
+		value, perRequest := e.expandStatic("header_up "+field, template)
+		switch {
+		case !httpguts.ValidHeaderFieldValue(value):
+			e.fail(fmt.Errorf("header_up %s: the value holds a line break or control character; remove it", field))
+		case perRequest != "":
+			templates[http.CanonicalHeaderKey(field)] = template
+		default:
+			fixed.Set(field, e.secret(value))
+			// A server that complains of a credential quotes it without its scheme.
+			_, credential, _ := strings.Cut(value, " ")
+			e.secret(credential)
+		}
+	}
+	return fixed, templates
+}
+
+// headerTemplates are header values that hold request placeholders.
+type headerTemplates map[string]string
+
+// fill omits a header that comes out empty, or unfit to send.
+func (t headerTemplates) fill(ctx context.Context) http.Header {
+	repl, ok := ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	if !ok {
+		return nil
+	}
+	header := make(http.Header, len(t))
+	for field, template := range t {
+		if value := repl.ReplaceAll(template, ""); value != "" && httpguts.ValidHeaderFieldValue(value) {
+			header[field] = []string{value}
+		}
+	}
+	return header
+}
+
+func (r *recipe) httpTransport(ctx caddy.Context, e *expander) *http.Transport {
+	var settings reverseproxy.TLSConfig // a copy, because loading a module clears its JSON
+	if r.TLS != nil {
+		settings = *r.TLS
+	}
+	settings.ServerName = e.expand("tls server_name", settings.ServerName)
+	tlsConfig, err := settings.MakeTLSClientConfig(ctx)
+	if err != nil {
+		e.fail(fmt.Errorf("tls: %w", err))
+	}
+	return &http.Transport{
+		Proxy:               http.ProxyFromEnvironment,
+		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
+		TLSClientConfig:     cmp.Or(tlsConfig, &tls.Config{MinVersion: tls.VersionTLS12}),
+		TLSHandshakeTimeout: cmp.Or(time.Duration(settings.HandshakeTimeout), connectTimeout),
+		ForceAttemptHTTP2:   true,
+		DisableCompression:  true,
+		MaxIdleConnsPerHost: 1024,
+		IdleConnTimeout:     90 * time.Second,
+	}
+}
+
+// tlsFiles reads the files that settings name, so that a reload notices a
+// renewed certificate. MakeTLSClientConfig reports those that cannot be read.
+func tlsFiles(settings *reverseproxy.TLSConfig) [][]byte {
+	if settings == nil {
+		return nil
+	}
+	var trustPool struct {
+		Files []string `json:"pem_files"`
+	}
+	_ = json.Unmarshal(settings.CARaw, &trustPool)
+	var contents [][]byte
+	for _, path := range append(trustPool.Files, settings.ClientCertificateFile) {
+		content, _ := os.ReadFile(path)
+		contents = append(contents, content)
+	}
+	return contents
+}
+
+func (r *recipe) listedTargets(e *expander, dial *pool.Dial) {
+	var targets []pool.Target
+	var shown []string
+	for _, configured := range r.URL {
+		address := e.expand("url", configured)
+		configured = cmp.Or(r.ShownURL, configured)
+		if e.err == nil {
+			e.fail(checkURL("url", configured, address))
+		}
+		e.secretsOfURLs(address)
+		if !slices.ContainsFunc(targets, func(t pool.Target) bool { return t.URL == address }) {
+			targets = append(targets, pool.Target{URL: address, Shown: mask(configured)})
+			shown = append(shown, mask(configured))
+		}
+	}
+	dial.Shown = strings.Join(shown, " ")
+	dial.Targets = func(context.Context) ([]pool.Target, error) { return slices.Clone(targets), nil }
+}
+
+func (r *recipe) dynamicTargets(ctx caddy.Context, e *expander, dial *pool.Dial, tlsConfig *tls.Config) {
+	e.expand("dynamic", string(r.DynamicRaw)) // the source would take an unset variable as empty
+	settings := r.Dialled                     // a copy, because loading a module clears its JSON
+	module, err := ctx.LoadModule(&settings, "DynamicRaw")
+	source, ok := module.(reverseproxy.UpstreamSource)
+	if !ok {
+		e.fail(fmt.Errorf("dynamic: %w", cmp.Or(err, errors.New("the module is not an upstream source"))))
+		return
+	}
+	name := "dynamic"
+	if named, ok := source.(fmt.Stringer); ok {
+		name = named.String()
+	}
+	if records, ok := source.(*reverseproxy.AUpstreams); ok && tlsConfig.ServerName == "" {
+		// Replicas are dialled by address, but their certificates are for the name.
+		tlsConfig.ServerName = e.expand("dynamic", records.Name)
+	}
+	scheme, shownPath := cmp.Or(r.DynamicScheme, "http")+"://", cmp.Or(r.DynamicPath, "/mcp")
+	path := e.expand("dynamic_path", shownPath)
+	e.secretsOfURLs(scheme + path)
+	dial.Dynamic, dial.Shown = true, mask(scheme+name+shownPath)
+	dial.Targets = func(ctx context.Context) ([]pool.Target, error) {
+		// Sources expect a request, but take only its context and replacer.
+		ctx = context.WithValue(ctx, caddy.ReplacerCtxKey, caddy.NewReplacer())
+		found, err := source.GetUpstreams(new(http.Request).WithContext(ctx))
+		var targets []pool.Target
+		for _, replica := range found {
+			// An SRV target ends in a dot, which servers do not expect in Host.
+			origin := scheme + strings.Replace(replica.Dial, ".:", ":", 1)
+			targets = append(targets, pool.Target{URL: origin + path, Shown: mask(origin + shownPath)})
+		}
+		slices.SortFunc(targets, func(a, b pool.Target) int { return strings.Compare(a.URL, b.URL) })
+		return slices.Compact(targets), err
+	}
+}

@@ -1,0 +1,125 @@
+package handler
+
+import (
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"regexp"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+)
+
+// expander fills in the placeholders that are known at config load. It gathers
+// its errors, and the values that must stay out of logs.
+type expander struct {
+	secrets []string
+	err     error
+}
+
+// expand is for text in which a request placeholder is an error.
+func (e *expander) expand(option, text string) string {
+	expanded, perRequest := e.expandStatic(option, text)
+	if perRequest != "" {
+		e.fail(fmt.Errorf("%s: {%s} depends on the request, and works only in header_up; write \\{ for a literal brace", option, perRequest))
+	}
+	return expanded
+}
+
+func (e *expander) expandAll(option string, texts []string) []string {
+	var expanded []string
+	for _, text := range texts {
+		expanded = append(expanded, e.expand(option, text))
+	}
+	return expanded
+}
+
+// expandStatic leaves request placeholders in place, and names one of them.
+// Other text in braces, such as JSON, is kept.
+func (e *expander) expandStatic(option, text string) (expanded, perRequest string) {
+	repl := caddy.NewEmptyReplacer()
+	repl.Map(func(key string) (any, bool) {
+		switch kind, name, _ := strings.Cut(key, "."); {
+		case name == "":
+		case kind == "env":
+			value, set := os.LookupEnv(name)
+			if !set {
+				e.fail(fmt.Errorf("%s: {%s} is not set; set %s in Caddy's environment", option, key, name))
+			}
+			return e.secret(value), true
+		case kind == "file":
+			value, _ := caddy.NewReplacer().Get(key)
+			if value == nil {
+				e.fail(fmt.Errorf("%s: {%s} cannot be read; check that the file exists and that Caddy may read it", option, key))
+			}
+			return e.secret(caddy.ToString(value)), true
+		case kind == "system":
+			return caddy.NewReplacer().Get(key)
+		case kind == "http":
+			perRequest = key
+		}
+		return nil, false
+	})
+	expanded = repl.ReplaceKnown(text, "")
+	return expanded, perRequest
+}
+
+func (e *expander) fail(err error) { e.err = errors.Join(e.err, err) }
+
+func (e *expander) secret(value string) string {
+	if value != "" {
+		e.secrets = append(e.secrets, value)
+	}
+	return value
+}
+
+// secretsOfURLs notes the credentials and query values of any URL in text.
+func (e *expander) secretsOfURLs(text string) {
+	rewriteURLSecrets(text, func(part string) string {
+		_, password, _ := strings.Cut(part, ":")
+		for _, value := range []string{part, password} {
+			if decoded, err := url.QueryUnescape(e.secret(value)); err == nil {
+				e.secret(decoded)
+			}
+		}
+		return part
+	})
+}
+
+// mask hides the credentials and query values of any URL in text.
+func mask(text string) string {
+	return rewriteURLSecrets(text, func(string) string { return "***" })
+}
+
+// These work on text, because a URL that holds placeholders does not parse.
+var (
+	userinfo   = regexp.MustCompile(`(://)([^/?\s]+)(@)`)
+	queryValue = regexp.MustCompile(`([?&](?:[^=&\s]*=)?)([^&\s]*)()`)
+)
+
+func rewriteURLSecrets(text string, rewrite func(string) string) string {
+	if !strings.Contains(text, "://") && !strings.HasPrefix(text, "{") {
+		return text
+	}
+	for _, pattern := range []*regexp.Regexp{userinfo, queryValue} {
+		text = pattern.ReplaceAllStringFunc(text, func(match string) string {
+			parts := pattern.FindStringSubmatch(match)
+			return parts[1] + rewrite(parts[2]) + parts[3]
+		})
+	}
+	return text
+}
+
+// checkURL never quotes the expanded address, which may hold a secret.
+func checkURL(option, configured, expanded string) error {
+	if u, err := url.Parse(expanded); err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return fmt.Errorf("%s %q is not an http or https URL; write it as http://host:port/path", option, mask(configured))
+	}
+	return nil
+}
+
+func hasPlaceholder(text string) bool { return strings.Contains(text, "{") }
+
+// literal escapes text so that expansion gives it back unchanged.
+var literal = strings.NewReplacer("{", `\{`, "}", `\}`).Replace

@@ -1,0 +1,137 @@
+package handler
+
+import (
+	"net/http"
+	"net/url"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/access"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/session"
+)
+
+const (
+	userPlaceholder = "http.auth.user.id"
+	noUserMessage   = "`isolation user` needs an authenticated user, and there is none; use `auth key`, `auth oauth` or Caddy's own authentication"
+)
+
+// target is an endpoint behind a gate.
+type target struct {
+	name     string
+	endpoint *session.Endpoint
+	perUser  bool
+	// record counts a finished call, and says whose it was.
+	record func(session.Outcome) (upstreamName, tool string)
+}
+
+func (d *definition) target() target {
+	return target{d.entry.name, d.entry.endpoint, d.config.Isolation == pool.PerUser, d.entry.record}
+}
+
+func (m *mergeDefinition) target() target {
+	return target{m.entry.name, m.entry.endpoint, m.perUser, m.entry.record}
+}
+
+// gate is the way from Caddy's request to an endpoint: it checks access, and
+// tells Caddy afterwards what the call was.
+type gate struct {
+	guard *access.Guard
+	oauth *access.OAuth
+	// logged is whether the HTTP server keeps access logs.
+	logged bool
+}
+
+func (a *Access) newGate(ctx caddy.Context) (*gate, error) {
+	server := serverOf(ctx)
+	g := &gate{logged: server.Logs != nil}
+	var e expander
+	cfg := access.Config{Origins: e.expandAll("allow_origins", a.AllowOrigins)}
+	if auth := a.Auth; auth != nil {
+		cfg.Open = auth.None || auth.Upstream
+		for _, key := range auth.Keys {
+			cfg.Keys = append(cfg.Keys, access.Key{User: e.expand("auth key", key.User), Secret: e.expand("auth key "+key.User, key.Secret)})
+		}
+		if auth.OAuth != nil {
+			var err error
+			g.oauth, err = auth.OAuth.resolve(ctx)
+			e.fail(err)
+		}
+		if len(auth.Keys) > 0 || auth.Upstream {
+			redactKeysInLogs(server, ctx.Logger())
+		}
+	}
+	if e.err != nil {
+		return nil, e.err
+	}
+	cfg.OAuth = g.oauth
+	var err error
+	g.guard, err = access.New(cfg)
+	return g, err
+}
+
+func (g *gate) serve(w http.ResponseWriter, r *http.Request, t *target) {
+	ctx := r.Context()
+	original := originalURL(r)
+	if g.oauth != nil && g.oauth.ServeMetadata(w, r, original) {
+		return
+	}
+	repl := ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	call := &callInfo{target: t, upstream: t.name}
+	repl.Map(call.placeholder)
+	if g.logged {
+		defer call.addToLog(ctx)
+	}
+
+	refusal := g.guard.CheckOrigin(w, r)
+	var user string
+	if refusal == nil {
+		if access.AnswerPreflight(w, r) {
+			return
+		}
+		user, refusal = g.identify(w, r, original.Path, repl, t)
+	}
+	if refusal != nil {
+		call.outcome = "refused"
+		session.WriteError(w, refusal.Status, refusal.Message)
+		return
+	}
+
+	caller := session.Caller{User: user, URL: original, Done: call.done}
+	if trace.SpanContextFromContext(ctx).IsValid() {
+		carrier := propagation.MapCarrier{}
+		propagation.TraceContext{}.Inject(ctx, carrier)
+		caller.Traceparent, caller.Tracestate = carrier["traceparent"], carrier["tracestate"]
+	}
+	t.endpoint.Serve(w, r, caller)
+}
+
+func (g *gate) identify(w http.ResponseWriter, r *http.Request, path string, repl *caddy.Replacer, t *target) (string, *access.Refusal) {
+	known, _ := repl.GetString(userPlaceholder)
+	user, refusal := g.guard.Identify(w, r, path, known)
+	switch {
+	case refusal != nil:
+		return "", refusal
+	case user == "" && t.perUser:
+		return "", &access.Refusal{Status: http.StatusForbidden, Message: noUserMessage}
+	case user != known:
+		repl.Set(userPlaceholder, user)
+	}
+	return user, nil
+}
+
+// originalURL is r's URL before rewrites.
+func originalURL(r *http.Request) *url.URL {
+	return r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request).URL
+}
+
+// serverOf is the HTTP server that a handler is being provisioned for.
+func serverOf(ctx caddy.Context) *caddyhttp.Server {
+	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
+		return server
+	}
+	return new(caddyhttp.Server)
+}

@@ -1,0 +1,28 @@
+package handler
+
+import (
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/session"
+)
+
+func TestCallSeriesAreBoundedWhenAServerKeepsRenamingTools(t *testing.T) {
+	m := newCallMetrics(t.Name(), func(string) bool { return true })
+	defer forgetMetrics(t.Name())
+	for i := range 2 * maxCallSeries {
+		m.record(session.Outcome{Method: "tools/call", Tool: strconv.Itoa(i), Result: "ok"})
+	}
+	if got := len(m.series); got != maxCallSeries+1 {
+		t.Errorf("got %d series, want %d and one for the rest", got, maxCallSeries)
+	}
+}
+
+func BenchmarkRecord(b *testing.B) {
+	m := newCallMetrics(b.Name(), func(string) bool { return true })
+	b.ReportAllocs()
+	for b.Loop() {
+		m.record(session.Outcome{Method: "tools/call", Tool: "echo", Result: "ok", Took: time.Millisecond})
+	}
+}

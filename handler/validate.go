@@ -1,0 +1,161 @@
+package handler
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/caddyserver/caddy/v2"
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
+)
+
+var digestForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+
+// CheckValues reports an option whose value is wrong in itself. It suits a
+// partial definition, and expands nothing.
+func (o *Options) CheckValues() error {
+	errs := []error{
+		oneOf("transport", o.Transport, pool.Auto, pool.HTTP, pool.SSE),
+		oneOf("isolation", o.Isolation, pool.PerSession, pool.PerUser, pool.Shared),
+		oneOf("lb_policy", o.LBPolicy, pool.LeastConn, pool.RoundRobin, pool.First),
+		oneOf("dynamic_scheme", o.DynamicScheme, "http", "https"),
+		noneNegative(map[string]int{
+			"replicas": o.Replicas, "max_processes": o.MaxProcesses, "max_message": o.MaxMessage,
+			"health_fails": o.HealthFails, "health_passes": o.HealthPasses,
+		}),
+		noneNegative(map[string]caddy.Duration{
+			"idle_stop": o.IdleStop, "start_timeout": o.StartTimeout, "call_timeout": o.CallTimeout,
+			"session_timeout": o.SessionTimeout, "health_interval": o.HealthInterval, "health_timeout": o.HealthTimeout,
+		}),
+	}
+	fail := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
+	if o.PinTools != "" && !hasPlaceholder(o.PinTools) && !digestForm.MatchString(o.PinTools) {
+		fail("pin_tools %q is not sha256: and 64 hex digits; `caddy mcp-upstream check` prints the digest", o.PinTools)
+	}
+	if o.DynamicPath != "" && o.DynamicPath[0] != '/' {
+		fail("dynamic_path must start with /, as in /mcp")
+	}
+	if call := o.HealthCall; call != nil && (call.Tool == "" || len(call.Arguments) > 0 && !isJSONObject(call.Arguments)) {
+		fail("health_call takes a tool's name and, in backquotes, a JSON object of arguments")
+	}
+	for _, address := range o.URL {
+		if !hasPlaceholder(address) {
+			errs = append(errs, checkURL("url", address, address))
+		}
+	}
+	for _, glob := range slices.Concat(o.AllowTools, o.DenyTools) {
+		if err := upstream.CheckGlob(glob); err != nil {
+			fail("allow_tools or deny_tools: %w", err)
+		}
+	}
+	for _, key := range slices.Concat(slices.Collect(maps.Keys(o.Env)), o.InheritEnv) {
+		if name, _, assigns := strings.Cut(key, "="); assigns || name == "" {
+			fail("a variable's name (%q) cannot be empty or hold =; write `env KEY value`", name)
+		}
+	}
+	for field := range o.HeaderUp {
+		if name, _, _ := strings.Cut(field, ":"); !httpguts.ValidHeaderFieldName(field) {
+			fail("header_up: the field name (%q) must be one word with no colon; write `header_up Field value`", name)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Check reports whatever is wrong with the definition before expansion.
+func (u *Upstream) Check() error {
+	if err := errors.Join(checkName(u.Name), u.checkComplete(), u.checkAuth(u.Isolation)); err != nil {
+		return err
+	}
+	if u.passesCredentials() && (u.Command != "" || u.Isolation != "" && u.Isolation != string(pool.PerSession)) {
+		return errors.New("`auth upstream` needs a dialled server and `isolation session`, so that each client's credentials go to a session of its own; " +
+			"otherwise use `auth key` or `auth oauth`")
+	}
+	return nil
+}
+
+// checkComplete reports a definition whose options do not add up to one server.
+func (o *Options) checkComplete() error {
+	spawned, listed, dynamic := o.Command != "", len(o.URL) > 0, o.DynamicRaw != nil
+	switch {
+	case !o.hasSource():
+		return errors.New("there is no server to reach; give one of `command`, `url` and `dynamic`")
+	case spawned && (listed || dynamic) || listed && dynamic:
+		return errors.New("give only one of `command`, `url` and `dynamic`; use a second upstream for a second server")
+	case spawned && firstSet(o.Dialled) != "":
+		return fmt.Errorf("`%s` applies only to a dialled server; remove it, or use `url` in place of `command`", firstSet(o.Dialled))
+	case !spawned && firstSet(o.Spawned) != "":
+		return fmt.Errorf("`%s` applies only to a spawned server; remove it, or use `command`", firstSet(o.Spawned))
+	case !dynamic && o.DynamicScheme+o.DynamicPath != "":
+		return errors.New("`dynamic_scheme` and `dynamic_path` apply only to `dynamic`; put the scheme and path in `url`")
+	case spawned && strings.HasPrefix(o.HealthURI, "/"):
+		return errors.New("a spawned server has no URL to resolve `health_uri` against; give a whole URL, such as http://127.0.0.1:9000/health")
+	case o.MaxProcesses > 0 && o.Replicas > o.MaxProcesses:
+		return fmt.Errorf("`replicas %d` is more than `max_processes %d`; raise `max_processes`", o.Replicas, o.MaxProcesses)
+	}
+	return o.CheckValues()
+}
+
+func (o *Options) hasSource() bool {
+	return o.Command != "" || len(o.URL) > 0 || o.DynamicRaw != nil
+}
+
+func (a *Access) checkAuth(isolation string) error {
+	auth := a.Auth
+	if auth == nil {
+		return nil
+	}
+	checked := len(auth.Keys) > 0 || auth.OAuth != nil
+	switch {
+	case auth.None && auth.Upstream || (auth.None || auth.Upstream) && checked:
+		return errors.New("`auth none` and `auth upstream` cannot be combined with another `auth`; keep one")
+	case auth.None && isolation == string(pool.PerUser):
+		return errors.New(noUserMessage)
+	}
+	return nil
+}
+
+func (a *Access) passesCredentials() bool { return a.Auth != nil && a.Auth.Upstream }
+
+func checkName(name string) error {
+	if name == "" || strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
+		return fmt.Errorf("%q cannot name an upstream; give a short printable name, such as memory", name)
+	}
+	return nil
+}
+
+func oneOf[T ~string](option, value string, allowed ...T) error {
+	if value == "" || slices.Contains(allowed, T(value)) {
+		return nil
+	}
+	return fmt.Errorf("%s cannot be %q; use one of %v", option, value, allowed)
+}
+
+func noneNegative[T int | caddy.Duration](options map[string]T) error {
+	for option, value := range options {
+		if value < 0 {
+			return fmt.Errorf("%s cannot be negative; leave it out for the default", option)
+		}
+	}
+	return nil
+}
+
+func isJSONObject(data []byte) bool {
+	return json.Valid(data) && bytes.TrimSpace(data)[0] == '{'
+}
+
+// firstSet names an option of group that has a value, if any has.
+func firstSet(group any) string {
+	encoded, _ := json.Marshal(group)
+	_, rest, _ := strings.Cut(string(encoded), `"`)
+	name, _, _ := strings.Cut(rest, `"`)
+	return name
+}
