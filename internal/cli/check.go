@@ -1,0 +1,135 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/filestorage"
+	"github.com/spf13/cobra"
+
+	"github.com/caddymcpupstream/caddy-mcp-upstream/handler"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+)
+
+const progressInterval = 3 * time.Second
+
+func checkCommand() *cobra.Command {
+	var (
+		from   source
+		asJSON bool
+	)
+	cmd := &cobra.Command{
+		Use:   "check [--json] " + sourceUsage,
+		Short: "Starts or dials servers, probes them once, and reports",
+		Long: `Starts or dials each server, probes it once, reports, and stops it again.
+It needs no running Caddy, and exits with 1 if any server fails.`,
+		Example: `  caddy mcp-upstream check -- npx -y @modelcontextprotocol/server-memory
+  caddy mcp-upstream check --url https://mcp.example.com/mcp
+  caddy mcp-upstream check --servers ~/.claude.json`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+			defer stop()
+			return check(ctx, &from, asJSON)
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print the servers as the admin API describes them")
+	from.addFlags(cmd)
+	return cmd
+}
+
+func check(ctx context.Context, from *source, asJSON bool) error {
+	route, err := from.route(handler.Access{})
+	if err != nil {
+		return err
+	}
+	// Caddy tidies its storage when it starts. That is not ours to do.
+	storage, err := os.MkdirTemp("", "mcp-check-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(storage) }()
+
+	config := newConfig(&caddyhttp.Server{Routes: caddyhttp.RouteList{route}})
+	config.StorageRaw = caddyconfig.JSONModuleObject(filestorage.FileStorage{Root: storage}, "module", "file_system", nil)
+	config.Logging = &caddy.Logging{Logs: map[string]*caddy.CustomLog{
+		"default": {BaseLog: caddy.BaseLog{Level: "PANIC"}},
+	}}
+	if err := runConfig(config); err != nil {
+		return err
+	}
+	defer handler.Stop()
+
+	servers := probeAll(ctx)
+	if ctx.Err() != nil {
+		return errors.New("interrupted")
+	}
+	if asJSON {
+		printJSON(servers)
+	} else {
+		printServers(servers, checkColumns)
+		from.printEnvHint(servers)
+	}
+	if failed := len(servers) - serving(servers); failed > 0 {
+		return fmt.Errorf("%d of %d servers failed", failed, len(servers))
+	}
+	return nil
+}
+
+// probeAll probes the running config's servers side by side, tells stderr what
+// it waits for, and returns the results in order of name.
+func probeAll(ctx context.Context) []healthcheck.Server {
+	upstreams := handler.Running()
+	results := make(chan healthcheck.Server, len(upstreams))
+	for _, u := range upstreams {
+		go func() {
+			_ = u.Check(ctx) // The status has the outcome.
+			results <- u.Status(pool.Full)
+		}()
+	}
+
+	servers := []healthcheck.Server{}
+	began, tick := time.Now(), time.Tick(progressInterval)
+	if len(upstreams) > 0 {
+		fmt.Fprintf(os.Stderr, "Starting %s...\n", strings.Join(slices.Sorted(maps.Keys(upstreams)), ", "))
+	}
+	for len(upstreams) > 0 {
+		select {
+		case s := <-results:
+			servers = append(servers, s)
+			delete(upstreams, s.Name)
+		case <-tick:
+			fmt.Fprintf(os.Stderr, "Waiting for %s (%v)...\n", strings.Join(slices.Sorted(maps.Keys(upstreams)), ", "), time.Since(began).Round(time.Second))
+		}
+	}
+	slices.SortFunc(servers, func(a, b healthcheck.Server) int { return strings.Compare(a.Name, b.Name) })
+	return servers
+}
+
+func serving(servers []healthcheck.Server) (count int) {
+	for _, s := range servers {
+		if s.CanServe() {
+			count++
+		}
+	}
+	return count
+}
+
+// printEnvHint is for a server that works in the user's shell, and fails here.
+func (s *source) printEnvHint(servers []healthcheck.Server) {
+	complained := func(server healthcheck.Server) bool { return !server.CanServe() && len(server.Stderr) > 0 }
+	if len(s.env) == 0 && slices.ContainsFunc(servers, complained) {
+		fmt.Println("\nA server does not get your shell's variables. If it needs one, add --env NAME.")
+	}
+}
