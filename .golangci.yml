@@ -14,6 +14,11 @@ linters:
     - nolintlint
     - unconvert
     - usestdlibvars
+  exclusions:
+    rules:
+      # The gateway carries sampling, logging and roots, so its tests use go-sdk's deprecated API for them.
+      - linters: [staticcheck]
+        text: "SA1019.*SEP-2577"
 
 formatters:
   enable: [gofmt]

@@ -25,7 +25,8 @@ async def main(transport, script):
             outcome["tools"] = [tool.name for tool in (await session.list_tools()).tools]
             for call in script["calls"]:
                 result = await session.call_tool(call["name"], call["arguments"], progress_callback=progress)
-                outcome["texts"].append("".join(part.text for part in result.content))
+                text = "".join(part.text for part in result.content)
+                outcome["texts"].append(text + json.dumps(result.structuredContent))
     print(json.dumps(outcome))
 
 
