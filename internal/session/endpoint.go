@@ -182,9 +182,14 @@ func (v *visit) post() {
 // parse reads a client's message. With an error it returns what it has read.
 func parse(body []byte) (*wire.Message, error) {
 	m, err := wire.ParseStrict(body)
-	if err == nil && m.ID == "" && wire.IsKnown(m.Method) && !strings.HasPrefix(m.Method, "notifications/") {
+	switch notifies := strings.HasPrefix(m.Method, "notifications/"); {
+	case err != nil:
+	case m.ID == "" && wire.IsKnown(m.Method) && !notifies:
 		// Some servers would run it all the same, past tool policy.
 		err = wire.Errorf(jsonrpc.CodeInvalidRequest, "%s is a request, so it needs an id", m.Method)
+	case m.ID != "" && notifies:
+		// Some servers would obey it all the same, and cancel another client's call.
+		err = wire.Errorf(jsonrpc.CodeInvalidRequest, "%.100s is a notification, so it must have no id", m.Method)
 	}
 	return m, err
 }

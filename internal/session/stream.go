@@ -12,8 +12,8 @@ import (
 const (
 	// keepAlive is how long a stream may be silent. Proxies close quieter ones.
 	keepAlive = 15 * time.Second
-	// maxQueued is how far a client may fall behind, beyond one message, before
-	// its stream is closed. overhead is what a message counts for beyond its text.
+	// maxQueued is how far a client may fall behind, beyond a few large messages,
+	// before its stream is closed. overhead is what a message counts for beyond its text.
 	maxQueued = 8 << 20
 	overhead  = 256
 )
@@ -64,7 +64,7 @@ func (s *stream) send(m *wire.Message) bool {
 	if s.closed {
 		return false
 	}
-	if s.largest = max(s.largest, m.Size()); s.queued+m.Size()-s.largest > maxQueued {
+	if s.largest = max(s.largest, m.Size()); s.queued+m.Size()-s.largest > max(maxQueued, 4*s.largest) {
 		s.abort()
 		return false
 	}

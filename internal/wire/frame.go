@@ -52,7 +52,7 @@ func ReadLine(r *bufio.Reader, limit int) ([]byte, error) {
 	if err != nil && len(chunk) == 0 {
 		return nil, err
 	}
-	if line = bytes.TrimRight(chunk, "\r\n"); len(line) > limit {
+	if line = bytes.TrimSuffix(bytes.TrimSuffix(chunk, []byte("\n")), []byte("\r")); len(line) > limit {
 		return nil, tooLarge(line, line, limit)
 	}
 	return bytes.Clone(line), nil

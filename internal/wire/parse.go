@@ -124,7 +124,7 @@ func (s *scanner) message(m *Message) {
 	if m.Method == MethodProgress {
 		m.token = s.progress
 	}
-	if m.Method == MethodInitialize {
+	if m.Method == MethodInitialize && !IsModern(m.Version) {
 		m.capabilities = s.hello
 	}
 	m.Token = string(m.at(m.token))
