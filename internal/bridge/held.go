@@ -25,7 +25,11 @@ const (
 	statePrefix = "caddy-held.1."
 )
 
-var errNoAnswer = errors.New("the client did not come back with its answer")
+var (
+	errNoAnswer     = errors.New("the client did not come back with its answer")
+	errUnknownState = wire.Errorf(jsonrpc.CodeInvalidParams,
+		"this requestState has expired, has been used, or is for another request; send the request again without it")
+)
 
 // Held keeps legacy calls running while their modern clients fetch answers. A
 // requestState is a random key to one: it says nothing, and opens it once.
@@ -86,8 +90,7 @@ func (h *Held) Resume(ctx context.Context, req transport.Request) (*wire.Message
 	}
 	h.mu.Unlock()
 	if !ours {
-		return nil, wire.Errorf(jsonrpc.CodeInvalidParams,
-			"this requestState has expired, has been used, or is for another request; send the request again without it")
+		return nil, errUnknownState
 	}
 
 	c.mu.Lock()

@@ -82,6 +82,9 @@ func (h *Hub) CallLegacy(ctx context.Context, req transport.Request, held *Held)
 	if strings.HasPrefix(req.Method, "tasks/") {
 		return nil, wire.Errorf(jsonrpc.CodeMethodNotFound, "tasks are not carried between protocol eras")
 	}
+	if req.RequestState() != "" {
+		return nil, errUnknownState // the server would ignore it, and run the call a second time
+	}
 	level, capabilities := req.LogLevel(), req.Capabilities()
 	if severity(level) >= 0 && h.link.Offers("logging") {
 		if err := h.raiseLevel(ctx, req, level); err != nil {

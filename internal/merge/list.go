@@ -18,8 +18,12 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
-// patience is how long a list waits for one member.
-const patience = time.Second
+const (
+	// patience is how long a list waits for one member.
+	patience = time.Second
+	// persistence is how long the search for a resource does, if no quicker member has it.
+	persistence = 10 * time.Second
+)
 
 // offering is one member's part of a list, as JSON text.
 type offering struct {
@@ -32,7 +36,7 @@ func (v view) list(ctx context.Context, req transport.Request, list wire.List) (
 	if req.Param("cursor").Str != "" {
 		return nil, wire.Errorf(jsonrpc.CodeInvalidParams, "the merged server's lists have one page, so no cursor is valid")
 	}
-	offerings := v.gather(ctx, req, list)
+	offerings := v.gather(ctx, req, list, patience)
 	size := 0
 	for _, o := range offerings {
 		for _, item := range o.items {
@@ -82,8 +86,8 @@ func address(item string) string {
 }
 
 // gather fetches a list from every member that can serve it, side by side.
-func (v view) gather(ctx context.Context, req transport.Request, list wire.List) []offering {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (v view) gather(ctx context.Context, req transport.Request, list wire.List, limit time.Duration) []offering {
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	members := v.members.Load()
 	offerings := make([]offering, len(members.names))

@@ -58,14 +58,20 @@ func (v view) owners(ctx context.Context, req transport.Request, uri string) []s
 	if owner := d.find(uri); owner != "" && time.Since(d.made) < directoryLife && v.serving(owner) {
 		return []string{owner}
 	}
-	var resources []offering
-	var listing sync.WaitGroup
-	listing.Go(func() { resources = v.gather(ctx, req, wire.Resources) })
-	templates := v.gather(ctx, req, wire.Templates)
-	listing.Wait()
-	d.fill(resources, templates)
-	if owner := d.find(uri); owner != "" {
-		return []string{owner}
+	for _, limit := range []time.Duration{patience, persistence} {
+		var resources []offering
+		var listing sync.WaitGroup
+		began := time.Now()
+		listing.Go(func() { resources = v.gather(ctx, req, wire.Resources, limit) })
+		templates := v.gather(ctx, req, wire.Templates, limit)
+		listing.Wait()
+		d.fill(resources, templates)
+		if owner := d.find(uri); owner != "" {
+			return []string{owner}
+		}
+		if time.Since(began) < limit {
+			break // no member was too slow
+		}
 	}
 	return d.schemes[scheme(uri)]
 }
