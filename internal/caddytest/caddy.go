@@ -152,6 +152,7 @@ func (c *Caddy) Reload(directives string) {
 
 // Load replaces the whole config, even with an identical one.
 func (c *Caddy) Load(config string) error {
+	defer c.reloading()()
 	header := http.Header{"Content-Type": {"text/caddyfile"}, "Cache-Control": {"must-revalidate"}}
 	if isJSON(config) {
 		header.Set("Content-Type", "application/json")
@@ -233,7 +234,7 @@ func (c *Caddy) Kill() {
 func (c *Caddy) cleanUp() {
 	if c.cmd != nil && !c.Exited() {
 		// A connection that never carried a request delays Caddy's exit by 5 s.
-		HTTP.CloseIdleConnections()
+		c.CloseIdleConnections()
 		c.Stop()
 	}
 	if !poll(func() bool { return len(c.Processes()) == 0 }) {

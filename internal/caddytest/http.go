@@ -14,13 +14,6 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/testserver"
 )
 
-// HTTP is the client for all requests. It uses no proxy, asks for no
-// compression and follows no redirect.
-var HTTP = &http.Client{
-	Transport:     &http.Transport{MaxIdleConnsPerHost: 128, DisableCompression: true},
-	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-}
-
 // Response is a whole HTTP response, or the reason that there is none.
 type Response struct {
 	Status int
@@ -36,7 +29,7 @@ func (r Response) String() string {
 	return fmt.Sprintf("HTTP %d %.600s", r.Status, r.Body)
 }
 
-// Fetch makes one request on a connection of its own. The header may set Host.
+// Fetch makes one request and closes its connection. The header may set Host.
 func Fetch(ctx context.Context, method, url string, header http.Header, body string) Response {
 	ctx, cancel := context.WithTimeout(ctx, Patience)
 	defer cancel()
@@ -44,19 +37,14 @@ func Fetch(ctx context.Context, method, url string, header http.Header, body str
 	if err != nil {
 		return Response{Err: err}
 	}
-	resp, err := oneShot.Do(req)
+	req.Close = true
+	resp, err := HTTP.Do(req)
 	if err != nil {
 		return Response{Err: err}
 	}
 	defer func() { _ = resp.Body.Close() }()
 	data, err := io.ReadAll(resp.Body)
 	return Response{resp.StatusCode, resp.Header, string(data), err}
-}
-
-// oneShot keeps no connection: a reload closes idle ones, which can fail a POST.
-var oneShot = &http.Client{
-	Transport:     &http.Transport{DisableKeepAlives: true, DisableCompression: true},
-	CheckRedirect: HTTP.CheckRedirect,
 }
 
 func newRequest(ctx context.Context, method, url string, header http.Header, body string) (*http.Request, error) {

@@ -87,5 +87,11 @@ func (b *Backend) Start() {
 	<-listening // Until then, Stop would leave the listener open.
 }
 
+// CloseIdleConnections closes those that clients keep for later.
+func (b *Backend) CloseIdleConnections() {
+	b.server.SetKeepAlivesEnabled(false)
+	b.server.SetKeepAlivesEnabled(true)
+}
+
 // Stop closes the listener and every connection.
 func (b *Backend) Stop() { _ = b.server.Close() }

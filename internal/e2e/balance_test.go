@@ -136,9 +136,10 @@ func (s *nameServer) answer(m *dnsmessage.Message) *dnsmessage.Message {
 	question := m.Questions[0]
 	header := dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class}
 	for _, port := range *s.ports.Load() {
-		if question.Type == dnsmessage.TypeA {
+		switch question.Type {
+		case dnsmessage.TypeA:
 			m.Answers = []dnsmessage.Resource{{Header: header, Body: &dnsmessage.AResource{A: [4]byte{127, 0, 0, 1}}}}
-		} else if question.Type == dnsmessage.TypeSRV {
+		case dnsmessage.TypeSRV:
 			body := &dnsmessage.SRVResource{Port: port, Target: dnsmessage.MustNewName("localhost.")}
 			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: body})
 		}

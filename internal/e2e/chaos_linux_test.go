@@ -27,6 +27,8 @@ type chaos struct {
 	random *rand.Rand
 	// extra holds directives beside the upstream's.
 	extra string
+	// closeIdle closes the connections that Caddy would keep only for later use.
+	closeIdle func()
 
 	calls, lostWrites atomic.Int64
 	faults            map[string]int
@@ -40,7 +42,7 @@ func newChaos(t *testing.T, era testserver.Era, extra string) *chaos {
 	dir := caddytest.NewDir(t)
 	g := prepare(t, caddytest.Spawned(t, options{Raw: true, Era: era, Dir: dir, NoJournal: true}))
 	g.dir = dir
-	c := &chaos{gateway: g, random: rand.New(rand.NewPCG(*seed, 0)), extra: extra, faults: map[string]int{}}
+	c := &chaos{gateway: g, random: rand.New(rand.NewPCG(*seed, 0)), extra: extra, closeIdle: g.CloseIdleConnections, faults: map[string]int{}}
 	g.Run(g.Site(c.config()))
 	g.WaitReady()
 	return c
@@ -161,13 +163,15 @@ func (c *chaos) checkWrites() {
 	for _, text := range c.written {
 		same(c.t, "runs of write "+text, runs[text], 1)
 	}
-	c.t.Logf("%d calls, faults %v, %d writes confirmed, %d reported as perhaps run", c.calls.Load(), c.faults, len(c.written), c.lostWrites.Load())
+	c.t.Logf("%d calls, faults %v, %d writes confirmed, %d reported as perhaps run, %d requests sent again as a reload closed their connection",
+		c.calls.Load(), c.faults, len(c.written), c.lostWrites.Load(), c.Resent())
 }
 
 // footprint is what Caddy holds.
 type footprint struct{ goroutines, descriptors, processes int }
 
 func (c *chaos) footprint() footprint {
+	c.closeIdle()
 	descriptors, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", c.PID()))
 	if err != nil {
 		c.t.Fatal(err)
@@ -179,12 +183,23 @@ func (c *chaos) goroutines() string {
 	return c.AdminDo(http.MethodGet, "/debug/pprof/goroutine?debug=1").Body
 }
 
+// baseline is the footprint once it has stopped changing.
+func (c *chaos) baseline() (last footprint) {
+	since := time.Now()
+	caddytest.Eventually(c.t, "a steady footprint", func() bool {
+		if now := c.footprint(); now != last {
+			last, since = now, time.Now()
+		}
+		return time.Since(since) > 300*time.Millisecond
+	})
+	return last
+}
+
 // settle waits for the footprint to come back to a baseline.
 func (c *chaos) settle(baseline footprint) {
 	c.t.Helper()
 	var now footprint
 	for start := time.Now(); time.Since(start) < caddytest.Patience; time.Sleep(50 * time.Millisecond) {
-		caddytest.HTTP.CloseIdleConnections()
 		if now = c.footprint(); now.goroutines <= baseline.goroutines && now.descriptors <= baseline.descriptors && now.processes <= baseline.processes {
 			c.t.Logf("baseline %+v, now %+v", baseline, now)
 			return
@@ -206,8 +221,7 @@ func TestChaos(t *testing.T) {
 			for _, client := range clients {
 				ask(t, client)
 			}
-			caddytest.HTTP.CloseIdleConnections()
-			baseline := c.footprint()
+			baseline := c.baseline()
 
 			stop := c.load(workers)
 			for n := 0; n < faults && !t.Failed(); n++ {

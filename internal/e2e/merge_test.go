@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"net/http"
@@ -175,6 +176,26 @@ func TestSlowOrStartingServerDoesNotHoldUpTheList(t *testing.T) {
 		starting.Clear(testserver.HoldStart)
 		waitForTools(t, client, stream, toolsOf("quick", "slow", "starting"))
 	})
+}
+
+func TestResourceOfASlowServerIsStillRead(t *testing.T) {
+	t.Parallel()
+	server := testserver.NewSDK(options{Name: "slow"})
+	server.AddReceivingMiddleware(func(next mcp.MethodHandler) mcp.MethodHandler {
+		return func(ctx context.Context, method string, req mcp.Request) (mcp.Result, error) {
+			if method == "resources/list" {
+				time.Sleep(1500 * time.Millisecond)
+			}
+			return next(ctx, method, req)
+		}
+	})
+	backend := caddytest.Serve(t, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, nil))
+	c := caddytest.Start(t, members("", map[string]string{"slow": "url " + backend.URL}))
+	c.WaitReady()
+	server.AddResource(&mcp.Resource{Name: "note", URI: "note://1"}, func(context.Context, *mcp.ReadResourceRequest) (*mcp.ReadResourceResult, error) {
+		return &mcp.ReadResourceResult{Contents: []*mcp.ResourceContents{{Text: "worth the wait"}}}, nil
+	})
+	holds(t, "resource", caddytest.Legacy(t, c.URL+"/mcp").Call("resources/read", object{"uri": "note://1"}).Body, "worth the wait")
 }
 
 // fileEntry is a server in an mcpServers file.

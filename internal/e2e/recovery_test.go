@@ -74,10 +74,10 @@ func TestDialledWriteIsNeverSentTwice(t *testing.T) {
 func TestBusyServerIsEjectedButNotKilled(t *testing.T) {
 	t.Parallel()
 	g := spawn(t, options{Raw: true, Serial: true}, shared, "health_interval 100ms", "health_timeout 700ms")
-	c := g.legacy()
+	c, other := g.legacy(), g.legacy()
 	long := hold(t.Context(), t, g.dir, c, testserver.Write, "long")
 	g.waitHealth(http.StatusServiceUnavailable, healthcheck.Unresponsive)
-	queued := g.legacy().Go(t.Context(), caddytest.ToolCall(testserver.Write, toolArgs{}))
+	queued := other.Go(t.Context(), caddytest.ToolCall(testserver.Write, toolArgs{}))
 	g.wait("failing many probes", func(s healthcheck.Server) bool {
 		return len(slices.DeleteFunc(s.Probes, func(r healthcheck.Record) bool { return r.OK })) >= 5
 	})

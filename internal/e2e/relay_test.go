@@ -152,6 +152,21 @@ func TestCancelHitsOnlyTheCallersOwnCall(t *testing.T) {
 	})
 }
 
+func TestCancelWithAnIDCannotReachAnothersCall(t *testing.T) {
+	t.Parallel()
+	// The SDK's server obeys such a message, though it is a request.
+	g := spawn(t, options{}, shared, noProbes)
+	bystander := hold(t.Context(), t, g.dir, g.legacy(), testserver.Write, "bystander")
+	for _, version := range bothEras {
+		c := g.client(version)
+		for id := range 10 {
+			c.Call("notifications/cancelled", object{"requestId": id})
+		}
+	}
+	release(t, g.dir, "bystander", bystander)
+	same(t, "cancelled", g.dir.IsSet(testserver.Cancelled("bystander")), false)
+}
+
 func TestLegacyDisconnectDoesNotCancel(t *testing.T) {
 	t.Parallel()
 	g := spawn(t, options{Raw: true})

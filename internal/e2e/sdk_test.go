@@ -100,11 +100,12 @@ func (c *sdkClient) toolNames() (names []string) {
 }
 
 // provoke repeats a call until its notification comes, since the SDK does not
-// say when its stream for them is open.
-func (c *sdkClient) provoke(what string, notified chan string, args func() toolArgs) (value string) {
+// say when its stream is open, and a shared process's log lines have no sure
+// owner just after another client's cancel.
+func (c *sdkClient) provoke(what string, notified chan string, meta mcp.Meta, args func() toolArgs) (value string) {
 	c.t.Helper()
 	caddytest.Eventually(c.t, what, func() bool {
-		c.call(args(), nil)
+		c.call(args(), meta)
 		select {
 		case value = <-notified:
 			return true
@@ -130,7 +131,7 @@ func (c *sdkClient) checkCalls(dir testserver.Dir) {
 	holds(t, "elicitation", c.call(toolArgs{Text: tag, Ask: testserver.Elicit}, nil).Answer, "re: "+tag)
 
 	var added string
-	c.provoke("a list change", c.changes, func() toolArgs {
+	c.provoke("a list change", c.changes, nil, func() toolArgs {
 		added = "added_" + strconv.Itoa(rand.Int())
 		return toolArgs{AddTool: added}
 	})
@@ -173,7 +174,7 @@ func (c *sdkClient) checkFeatures(server string) {
 	}
 
 	c.check("subscribing", c.Subscribe(ctx, &mcp.SubscribeParams{URI: doc}))
-	same(t, "update", c.provoke("a resource update", c.updates, func() toolArgs { return toolArgs{Update: doc} }), doc)
+	same(t, "update", c.provoke("a resource update", c.updates, nil, func() toolArgs { return toolArgs{Update: doc} }), doc)
 	c.check("unsubscribing", c.Unsubscribe(ctx, &mcp.UnsubscribeParams{URI: doc}))
 
 	var meta mcp.Meta
@@ -182,7 +183,6 @@ func (c *sdkClient) checkFeatures(server string) {
 	} else {
 		c.check("setting the log level", c.SetLoggingLevel(ctx, &mcp.SetLoggingLevelParams{Level: "info"}))
 	}
-	c.call(toolArgs{Text: "logged", Log: "warning"}, meta)
-	same(t, "log", caddytest.Receive(t, "a log line", c.logs), "logged")
+	same(t, "log", c.provoke("a log line", c.logs, meta, func() toolArgs { return toolArgs{Text: "logged", Log: "warning"} }), "logged")
 	holds(t, "sampling", c.call(toolArgs{Ask: testserver.Sample}, nil).Answer, "re: sampling")
 }

@@ -212,14 +212,14 @@ func TestNothingReachesTheWrongClient(t *testing.T) {
 }
 
 // checkOwnCall makes a random call with the id and token that all clients use.
-func checkOwnCall(t *testing.T, c *caddytest.Client, name string, random *rand.Rand, alone *sync.RWMutex, attributable bool) {
+func checkOwnCall(t *testing.T, c *caddytest.Client, name string, random *rand.Rand, alone *sync.RWMutex, modernServer bool) {
 	args := toolArgs{
 		Text: name, Progress: random.IntN(4), Pause: time.Duration(random.IntN(2000)) * time.Microsecond,
 		Log: []string{"", "info"}[random.IntN(2)], Ask: []string{"", testserver.Elicit, testserver.Sample}[random.IntN(3)],
 	}
-	lock := alone.RLocker()
-	if random.IntN(12) == 0 {
-		lock, attributable = alone, true
+	lock, isAlone := alone.RLocker(), random.IntN(12) == 0
+	if isAlone {
+		lock = alone
 	}
 	request := caddytest.ToolCall(testserver.Write, args)
 	request.ID, request.Meta = 1, object{"progressToken": 1}
@@ -243,10 +243,11 @@ func checkOwnCall(t *testing.T, c *caddytest.Client, name string, random *rand.R
 		got[m.Method]++
 	}
 	same(t, name+" progress", got["notifications/progress"], args.Progress)
-	if args.Log != "" && attributable {
+	if args.Log != "" && isAlone {
 		same(t, name+" log lines", got["notifications/message"], 1)
 	}
-	if args.Ask != "" && (attributable || !strings.HasPrefix(report.Answer, testserver.Refused)) {
+	// A modern server's question is part of its reply, so it always has an owner.
+	if args.Ask != "" && (isAlone || modernServer || !strings.HasPrefix(report.Answer, testserver.Refused)) {
 		holds(t, "answer", report.Answer, name)
 	}
 }

@@ -22,6 +22,10 @@ func TestSoak(t *testing.T) {
 	own := caddytest.Spawned(t, options{Raw: true, Era: testserver.Dual})
 	const patient = "health_timeout 30s"
 	c := newChaos(t, testserver.Legacy, strings.Replace(members(patient, map[string]string{"far": "url " + far.URL, "own": own}), "/mcp", "/many", 1))
+	c.closeIdle = func() {
+		c.CloseIdleConnections()
+		far.CloseIdleConnections()
+	}
 	workers, _ := c.callers(8)
 	workers = append(workers, c.visitors()...)
 
@@ -37,11 +41,7 @@ func TestSoak(t *testing.T) {
 		}
 		stop()
 		if period == 0 {
-			caddytest.HTTP.CloseIdleConnections()
-			baseline = c.footprint()
-			// The gateway may keep a connection to the dialled server for each visitor.
-			baseline.descriptors += 8
-			baseline.goroutines += 16
+			baseline = c.baseline()
 		}
 		c.settle(baseline)
 		heaps = append(heaps, liveHeap(t, c.Caddy)>>10)

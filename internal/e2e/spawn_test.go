@@ -110,6 +110,26 @@ func TestNewcomerPastMaxProcessesIsToldWhy(t *testing.T) {
 	same(t, "the active session's process", ask(t, b).PID, pid)
 }
 
+func TestSessionIdleForAMinuteMakesRoomForANewcomer(t *testing.T) {
+	if testing.Short() {
+		t.Skip("takes a minute")
+	}
+	g := spawn(t, options{Raw: true}, "max_processes 3")
+	streaming, idle := g.legacy(), g.legacy()
+	streaming.Listen(t)
+	kept, lost := ask(t, streaming).PID, ask(t, idle).PID
+	aMinute := time.After(time.Minute)
+	t.Parallel() // Only now, so that the minute passes while other tests run.
+	<-aMinute
+
+	newcomer := &caddytest.Client{URL: g.endpoint}
+	caddytest.Eventually(t, "room for the newcomer", func() bool { return newcomer.Initialize().Failure() == nil })
+	same(t, "the streaming session's process", ask(t, streaming).PID, kept)
+	same(t, "the idle session's process is in use", slices.Contains(caddytest.PIDs(g.status(), "session"), lost), false)
+	newcomer.Delete()
+	caddytest.Eventually(t, "the idle session to go on", func() bool { return idle.Call("tools/list", nil).Failure() == nil })
+}
+
 func TestSpareProcessAwaitsTheNextSession(t *testing.T) {
 	t.Parallel()
 	g := spawn(t, options{Raw: true})

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/caddytest"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/testserver"
 )
@@ -95,6 +97,25 @@ func openSSE(t *testing.T, url string) (*caddytest.Stream, string) {
 		if event.Name == "endpoint" {
 			return s, event.Data
 		}
+	}
+}
+
+func TestLargeRepliesQueueOnAnSSEStream(t *testing.T) {
+	t.Parallel()
+	g := spawn(t, options{Raw: true}, "health_timeout 1m")
+	stream, endpoint := openSSE(t, g.endpoint)
+	c := &caddytest.Client{URL: g.URL + endpoint}
+	c.Call("initialize", object{"protocolVersion": sseVersion, "capabilities": object{}})
+	stream.Expect(t, "")
+	const calls, size = 4, 5 << 20
+	for range calls {
+		same(t, "status", c.Tool(testserver.Echo, toolArgs{Size: size, Record: true}).Status, http.StatusAccepted)
+	}
+	g.wait("done with the calls", func(s healthcheck.Server) bool {
+		return len(g.dir.Records()) == calls && !slices.ContainsFunc(s.Instances, func(i healthcheck.Instance) bool { return i.InFlight > 0 })
+	})
+	for range calls {
+		same(t, "a whole reply", len(stream.Expect(t, "").Result) > size, true)
 	}
 }
 

@@ -70,7 +70,7 @@ func TestModernClientOfALegacyServer(t *testing.T) {
 	for _, method := range []string{"tools/list", "prompts/list", "resources/list", "resources/read"} {
 		holds(t, method, c.Call(method, object{"uri": testserver.URI("old", "doc")}).Must(t).Body, `"resultType":"complete"`, `"cacheScope":"private"`, `"ttlMs"`)
 	}
-	c.Call("resources/read", object{"uri": "test://absent"}).WantError(t, http.StatusBadRequest, "-32602")
+	c.Call("resources/read", object{"uri": "test://absent"}).WantError(t, http.StatusOK, "-32602")
 	c.Call("no/such", nil).WantError(t, http.StatusNotFound, "-32601")
 
 	r := c.Call(testserver.Mirror, object{"big": json.RawMessage("9007199254740993")}).Must(t)
@@ -103,10 +103,10 @@ func TestRequestStateIsSingleUseAndBoundToItsUser(t *testing.T) {
 	forged.Params = maps.Clone(retry.Params)
 	forged.Params["requestState"] = "made-up"
 
-	bob.Do(t.Context(), retry).WantError(t, http.StatusBadRequest, "requestState")
-	alice.Do(t.Context(), forged).WantError(t, http.StatusBadRequest, "requestState")
+	bob.Do(t.Context(), retry).WantError(t, http.StatusOK, "-32602", "requestState")
+	alice.Do(t.Context(), forged).WantError(t, http.StatusOK, "-32602", "requestState")
 	holds(t, "answer", alice.Do(t.Context(), retry).Report(t).Answer, "yes")
-	alice.Do(t.Context(), retry).WantError(t, http.StatusBadRequest, "requestState")
+	alice.Do(t.Context(), retry).WantError(t, http.StatusOK, "-32602", "requestState")
 	sameList(t, "runs", g.dir.Records(), "held")
 }
 

@@ -1,0 +1,72 @@
+package caddytest
+
+import (
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// HTTP is the client for all requests. It uses no proxy, asks for no
+// compression and follows no redirect.
+var HTTP = &http.Client{
+	Transport:     byHost{},
+	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+}
+
+// host is the connections to one address. Each has its own, so that closing
+// the idle ones disturbs no other test.
+type host struct {
+	transport http.Transport
+	// reloads counts those that are running or have only just ended.
+	reloads, resent atomic.Int64
+}
+
+var hosts sync.Map
+
+func hostAt(addr string) *host {
+	h, ok := hosts.Load(addr)
+	if !ok {
+		h, _ = hosts.LoadOrStore(addr, &host{transport: http.Transport{MaxIdleConnsPerHost: 128, DisableCompression: true}})
+	}
+	return h.(*host)
+}
+
+type byHost struct{}
+
+// RoundTrip sends a request again if a reload cut its connection before any
+// answer. Caddy then shuts the old http.Server down, which closes kept-alive
+// connections even as a request arrives on them, before any handler runs.
+func (byHost) RoundTrip(req *http.Request) (*http.Response, error) {
+	h := hostAt(req.URL.Host)
+	for tries := 1; ; tries++ {
+		resp, err := h.transport.RoundTrip(req)
+		if err == nil || req.Context().Err() != nil || h.reloads.Load() == 0 || tries == 10 {
+			return resp, err
+		}
+		h.resent.Add(1)
+		if req = req.Clone(req.Context()); req.GetBody != nil {
+			req.Body, _ = req.GetBody()
+		}
+	}
+}
+
+func (c *Caddy) site() *host { return hostAt(strings.TrimPrefix(c.URL, "http://")) }
+
+// reloading allows for cut connections until a moment after done is called,
+// since the old servers shut down in the background.
+func (c *Caddy) reloading() (done func()) {
+	count := func(n int64) {
+		c.site().reloads.Add(n)
+		hostAt(c.Admin).reloads.Add(n)
+	}
+	count(1)
+	return func() { time.AfterFunc(2*time.Second, func() { count(-1) }) }
+}
+
+// Resent counts the requests to the site whose connection a reload cut.
+func (c *Caddy) Resent() int64 { return c.site().resent.Load() }
+
+// CloseIdleConnections closes those that [HTTP] keeps to the site.
+func (c *Caddy) CloseIdleConnections() { c.site().transport.CloseIdleConnections() }
