@@ -1,7 +1,6 @@
 package handler
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,11 +48,11 @@ func adminRoute(method, pattern string, serve func(*App, http.ResponseWriter, *h
 		}
 		loaded := caddy.ActiveContext().Context != nil
 		app := newestApp()
-		if app == nil && !loaded {
+		if len(app.upstreams) == 0 && !loaded {
 			return caddy.APIError{HTTPStatus: http.StatusServiceUnavailable, Err: errors.New("no config is running: Caddy is starting or stopping")}
 		}
 		w.Header().Set("Cache-Control", "no-store")
-		return serve(cmp.Or(app, new(App)), w, r)
+		return serve(app, w, r)
 	})}
 }
 

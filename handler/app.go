@@ -73,7 +73,7 @@ func (a *App) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	return registerMetrics(ctx.GetMetricsRegistry(), a)
+	return registerMetrics(ctx.GetMetricsRegistry())
 }
 
 // Start checks what can be known only once every handler is provisioned. It

@@ -92,9 +92,10 @@ func mask(text string) string {
 	return rewriteURLSecrets(text, func(string) string { return "***" })
 }
 
-// These work on text, because a URL that holds placeholders does not parse.
+// These work on text, because a URL does not parse if it holds placeholders, or
+// a password with a slash that should have been escaped.
 var (
-	userinfo   = regexp.MustCompile(`(://)([^/?\s]+)(@)`)
+	userinfo   = regexp.MustCompile(`(://)([^/?\s]+|[^/?\s:[]*:\d*[^\d/?\s{]\S*?)(@)`)
 	queryValue = regexp.MustCompile(`([?&](?:[^=&\s]*=)?)([^&\s]*)()`)
 )
 

@@ -60,8 +60,8 @@ func gauge(name, help string, labels ...string) *prometheus.Desc {
 
 func withUpstream(labels []string) []string { return append([]string{"upstream"}, labels...) }
 
-func registerMetrics(registry *prometheus.Registry, a *App) error {
-	err := registry.Register(gauges{a})
+func registerMetrics(registry *prometheus.Registry) error {
+	err := registry.Register(gauges{})
 	for _, vector := range vectors {
 		err = errors.Join(err, registry.Register(vector))
 	}
@@ -97,8 +97,9 @@ func countEvent(name string, event pool.Event) {
 	}
 }
 
-// gauges reads the status model at each scrape.
-type gauges struct{ app *App }
+// gauges reads the status model at each scrape. It reads the running config's,
+// because a registry can be scraped while its own config is still being provisioned.
+type gauges struct{}
 
 func (gauges) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{upDesc, healthyDesc, sessionsDesc, processesDesc, toolsDesc} {
@@ -106,12 +107,13 @@ func (gauges) Describe(out chan<- *prometheus.Desc) {
 	}
 }
 
-func (g gauges) Collect(out chan<- prometheus.Metric) {
+func (gauges) Collect(out chan<- prometheus.Metric) {
 	send := func(desc *prometheus.Desc, value int, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
 	}
 	number := map[bool]int{true: 1}
-	for _, s := range g.app.statuses(g.app.names(), pool.Instances) {
+	app := newestApp()
+	for _, s := range app.statuses(app.names(), pool.Instances) {
 		send(upDesc, number[s.CanServe()], s.Name)
 		send(sessionsDesc, s.Sessions, s.Name)
 		send(processesDesc, s.Processes, s.Name)

@@ -67,12 +67,12 @@ func applyRunning() {
 	}
 }
 
-// newestApp is the app of the config that started last, or nil.
+// newestApp is the app of the config that started last, or one with no upstreams.
 func newestApp() *App {
 	runningMu.Lock()
 	defer runningMu.Unlock()
 	if len(running) == 0 {
-		return nil
+		return new(App)
 	}
 	return running[len(running)-1]
 }
@@ -80,10 +80,8 @@ func newestApp() *App {
 // Running returns the upstreams of the running config, by name.
 func Running() map[string]*upstream.Upstream {
 	upstreams := map[string]*upstream.Upstream{}
-	if a := newestApp(); a != nil {
-		for name, d := range a.upstreams {
-			upstreams[name] = d.entry.upstream
-		}
+	for name, d := range newestApp().upstreams {
+		upstreams[name] = d.entry.upstream
 	}
 	return upstreams
 }

@@ -70,6 +70,8 @@ func TestMask(t *testing.T) {
 		"{env.BASE}/mcp?key=k":                "{env.BASE}/mcp?key=***",
 		"--db=postgres://u:p@db/x":            "--db=postgres://***@db/x",
 		"https://h/@scope/mcp":                "https://h/@scope/mcp",
+		"https://h:8443/@scope/mcp":           "https://h:8443/@scope/mcp",
+		"https://u:base/64@h/mcp":             "https://***@h/mcp",
 		"what?":                               "what?",
 	} {
 		if got := mask(text); got != want {

@@ -14,7 +14,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"testing"
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
@@ -26,6 +25,12 @@ import (
 // User is the subject of the tokens that the authorization flow gives.
 const User = "alice"
 
+// Test is what an issuer needs of a test or benchmark.
+type Test interface {
+	Cleanup(func())
+	Errorf(format string, args ...any)
+}
+
 // Issuer runs on loopback until its test ends.
 type Issuer struct {
 	URL string
@@ -34,7 +39,7 @@ type Issuer struct {
 	// KeyFetches counts the requests for its keys.
 	KeyFetches atomic.Int64
 
-	t   testing.TB
+	t   Test
 	key atomic.Pointer[jose.JSONWebKey]
 	// codes maps each unused authorization code to its request's query.
 	codes sync.Map
@@ -52,7 +57,7 @@ type Claims struct {
 }
 
 // New starts an issuer.
-func New(t testing.TB) *Issuer {
+func New(t Test) *Issuer {
 	i := &Issuer{t: t}
 	i.Rotate()
 	mux := http.NewServeMux()
