@@ -114,6 +114,9 @@ func (p *Pool) store(cfg *Config) {
 		}
 	}
 	p.redactor.Store(strings.NewReplacer(pairs...))
+	if catalog := p.Catalog(); catalog != nil && catalog.Digest == cfg.Health.Pin {
+		p.pinned.Store(catalog) // or clients would see no tools until the next probe
+	}
 	p.cfg.Store(cfg)
 }
 

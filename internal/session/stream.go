@@ -76,11 +76,20 @@ func (s *stream) send(m *wire.Message) bool {
 // abort gives up on a client that is not reading.
 func (s *stream) abort() {
 	s.closed, s.queue = true, nil
-	_ = http.NewResponseController(s.w).SetWriteDeadline(time.Now()) // or else Caddy's own timeout frees the writer
+	_ = http.NewResponseController(innermost(s.w)).SetWriteDeadline(time.Now()) // or else Caddy's own timeout frees the writer
 	if s.broken != nil {
 		go s.broken()
 		s.broken = nil
 	}
+}
+
+// innermost is the server's own writer. Its deadline may be set during a write,
+// which Caddy's wrappers do not allow for.
+func innermost(w http.ResponseWriter) http.ResponseWriter {
+	if wrapper, ok := w.(interface{ Unwrap() http.ResponseWriter }); ok {
+		return innermost(wrapper.Unwrap())
+	}
+	return w
 }
 
 func (s *stream) wake() {
