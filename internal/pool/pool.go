@@ -117,6 +117,9 @@ func (p *Pool) store(cfg *Config) {
 	if catalog := p.Catalog(); catalog != nil && catalog.Digest == cfg.Health.Pin {
 		p.pinned.Store(catalog) // or clients would see no tools until the next probe
 	}
+	if catalog := p.Catalog(); catalog != nil && catalog.Digest == cfg.Health.Pin {
+		p.pinned.Store(catalog)
+	}
 	p.cfg.Store(cfg)
 }
 

@@ -69,8 +69,11 @@ func (p *Pool) summary() healthcheck.Server {
 			s.Command, s.Args = cfg.Spawn.Shown[0], cfg.Spawn.Shown[1:]
 		}
 	}
-	if len(p.probes) > 0 {
-		s.LatencyMS = p.probes[len(p.probes)-1].LatencyMS
+	for _, probe := range slices.Backward(p.probes) {
+		if probe.OK {
+			s.LatencyMS = probe.LatencyMS
+			break
+		}
 	}
 
 	switch {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 
@@ -35,9 +36,11 @@ type conversation struct {
 	seat   *seat
 	closed bool
 	// streams counts the client's open streams. quiet ends what they need.
-	streams int
-	quiet   func()
-	header  http.Header
+	streams     int
+	quiet       func()
+	header      http.Header
+	reseated    time.Time
+	reseatDelay time.Duration
 	// replay is the log level and the subscriptions, as the requests that set them.
 	replay []*wire.Message
 	// seen has a hash of the first page that the client was given of each of wire.Lists.
@@ -61,6 +64,9 @@ func (c *conversation) Call(ctx context.Context, req transport.Request) (*wire.M
 		s, err := c.seatFor(ctx, req, avoid)
 		if refused, ok := errors.AsType[*pool.Refused](err); ok {
 			return refused.Reply.Relabel(req.ID, ""), nil, nil
+		}
+		if err == nil {
+			err = u.checkPin(req.Message)
 		}
 		if err != nil {
 			return nil, nil, err

@@ -59,6 +59,9 @@ func (u *Upstream) callModern(ctx context.Context, req transport.Request) (*wire
 				return nil, nil, err
 			}
 		}
+		if err = u.checkPin(req.Message); err != nil {
+			return nil, link, err
+		}
 		switch cfg := u.Config(); {
 		case link.Modern() || link.Version == "":
 			reply, err = u.tasks.Call(ctx, link, req)

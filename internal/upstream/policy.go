@@ -9,6 +9,8 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"github.com/tidwall/gjson"
 
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
@@ -43,16 +45,29 @@ func (u *Upstream) HasTool(name string) bool { return u.Catalog().Tool(name) != 
 
 // checkTool refuses a call to a tool that clients are not shown.
 func (u *Upstream) checkTool(req *wire.Message) error {
-	cfg := u.cfg.Load()
-	if req.Method != wire.MethodCallTool || !cfg.restrictsTools() {
-		return nil
-	}
-	// Until a list has matched the pin, no instance is admitted and the call fails for that.
-	pinned := u.Pinned()
-	if req.Name == "" || !cfg.allows(req.Name) || pinned != nil && pinned.Tool(req.Name) == nil {
-		return wire.Errorf(jsonrpc.CodeInvalidParams, "unknown tool %.200q", req.Name)
+	if cfg := u.cfg.Load(); req.Method == wire.MethodCallTool && cfg.restrictsTools() && (req.Name == "" || !cfg.allows(req.Name)) {
+		return unknownTool(req)
 	}
 	return nil
+}
+
+// checkPin refuses a call to a tool that is not pinned. It comes after the wait
+// for a link, as only a probe tells which tools those are.
+func (u *Upstream) checkPin(req *wire.Message) error {
+	if req.Method != wire.MethodCallTool || u.Config().Health.Pin == "" {
+		return nil
+	}
+	switch pinned := u.Pinned(); {
+	case pinned == nil:
+		return &pool.Unavailable{Reason: healthcheck.ToolsChanged}
+	case pinned.Tool(req.Name) == nil:
+		return unknownTool(req)
+	}
+	return nil
+}
+
+func unknownTool(req *wire.Message) error {
+	return wire.Errorf(jsonrpc.CodeInvalidParams, "unknown tool %.200q", req.Name)
 }
 
 // filterTools takes from a page of tools those that policy hides, and under

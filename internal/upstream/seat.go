@@ -17,6 +17,8 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
+const maxReseatDelay = 5 * time.Second
+
 // seat is where a session is served for now: a link of its own, or a place on a shared one.
 type seat struct {
 	link *pool.Link
@@ -181,7 +183,15 @@ func (c *conversation) attend() {
 
 // reseat finds a new seat for a client that is only listening.
 func (c *conversation) reseat(ctx context.Context) {
-	for delay := relisten; ; delay = min(2*delay, 10*time.Second) {
+	for {
+		// The wait grows for as long as seats do not last, and not only while none is found.
+		c.mu.Lock()
+		if time.Since(c.reseated) > 2*maxReseatDelay {
+			c.reseatDelay = 0
+		}
+		c.reseated, c.reseatDelay = time.Now(), min(max(relisten, 2*c.reseatDelay), maxReseatDelay)
+		delay := c.reseatDelay
+		c.mu.Unlock()
 		select {
 		case <-time.After(delay):
 		case <-ctx.Done():

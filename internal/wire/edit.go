@@ -120,7 +120,29 @@ func (m *Message) Set(path, value string) *Message {
 }
 
 // WithMeta is the message with the JSON object meta as its parameters' _meta.
-func (m *Message) WithMeta(meta string) *Message { return m.Set("params._meta", meta) }
+func (m *Message) WithMeta(meta string) *Message {
+	at := m.meta
+	switch {
+	case !isKind(m.Params(), '{'):
+		return m.Set("params", Object(Member("_meta", meta)))
+	case !at.present():
+		at, meta = span{m.params.start + 1, m.params.start + 1}, leading(`"_meta":`+meta, m.Params())
+	}
+	c := built(slices.Concat(m.raw[:at.start], []byte(meta), m.raw[at.end:]))
+	c.ID = m.ID
+	if m.Token != "" && c.Token == string(m.at(m.token)) {
+		c.Token = m.Token
+	}
+	return c
+}
+
+// leading is members, ready to be put first in object.
+func leading(members string, object []byte) string {
+	if isKind(bytes.TrimSpace(object[1:]), '}') {
+		return members
+	}
+	return members + ","
+}
 
 // Filter is the reply with only those items of an array in its result that keep selects.
 func (m *Message) Filter(array string, keep func(item gjson.Result) bool) *Message {
@@ -150,9 +172,7 @@ func (m *Message) ExtendResult(members string) *Message {
 	if !isKind(result, '{') || members == "" {
 		return m
 	}
-	if !isKind(bytes.TrimSpace(result[1:]), '}') {
-		members += ","
-	}
+	members = leading(members, result)
 	c := *m
 	c.raw = slices.Concat(m.raw[:m.result.start+1], []byte(members), m.raw[m.result.start+1:])
 	c.result.end += len(members)
