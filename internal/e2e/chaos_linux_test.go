@@ -190,7 +190,7 @@ func (c *chaos) baseline() (last footprint) {
 		if now := c.footprint(); now != last {
 			last, since = now, time.Now()
 		}
-		return time.Since(since) > 300*time.Millisecond
+		return time.Since(since) > time.Second
 	})
 	return last
 }

@@ -113,6 +113,36 @@ func TestEachSessionHasItsOwnUpstreamSession(t *testing.T) {
 	caddytest.Eventually(t, "only the probe's session", func() bool { return server.Sessions() == 1 })
 }
 
+func TestUpstreamSessionsAreSharedAsIsolationSays(t *testing.T) {
+	t.Parallel()
+	for isolation, want := range map[string]int{"user": 2, "shared": 1} {
+		t.Run(isolation, func(t *testing.T) {
+			t.Parallel()
+			g, _ := dial(t, testserver.NewRawHTTP(options{}), "isolation "+isolation, "auth key alice key-of-alice", "auth key bob key-of-bob")
+			sessions := map[string]bool{}
+			for _, user := range []string{"alice", "bob"} {
+				first := ask(t, as(user, g.modern())).Session
+				same(t, "a user's upstream session", ask(t, as(user, &caddytest.Client{URL: g.endpoint}).Connect(t)).Session, first)
+				sessions[first] = true
+			}
+			same(t, "upstream sessions", len(sessions), want)
+		})
+	}
+}
+
+func TestHungDialledServerIsEjectedAndReadmitted(t *testing.T) {
+	t.Parallel()
+	dir := caddytest.NewDir(t)
+	g, _ := dial(t, testserver.NewRawHTTP(options{Dir: dir}), shortProbes)
+	c := g.legacy()
+	dir.Set(testserver.HoldLists)
+	g.waitHealth(http.StatusServiceUnavailable, healthcheck.Unresponsive)
+	c.Tool(testserver.Write, toolArgs{}).WantError(t, http.StatusServiceUnavailable, "unresponsive")
+	dir.Clear(testserver.HoldLists)
+	g.waitHealth(http.StatusOK, "")
+	ask(t, c)
+}
+
 func TestOnlySameOriginRedirectsAreFollowed(t *testing.T) {
 	t.Parallel()
 	t.Run("same origin", func(t *testing.T) {

@@ -114,10 +114,12 @@ func TestThousandProbesUseOneSession(t *testing.T) {
 	t.Parallel()
 	dir := caddytest.NewDir(t)
 	server := testserver.NewRawHTTP(options{Dir: dir})
-	g, _ := dial(t, server, "health_interval 1ms")
+	rec := &recorder{next: server}
+	g, _ := dial(t, rec, "health_interval 1ms")
 	for n := 250; n <= 1000; n += 250 {
-		waitReceived(t, dir, "tools/list", n)
+		caddytest.Eventually(t, fmt.Sprint(n, " requests"), func() bool { return len(rec.seen()) >= n })
 	}
+	waitReceived(t, dir, "tools/list", 1000)
 	same(t, "handshakes", len(dir.Received("initialize")), 1)
 	g.Stop()
 	same(t, "sessions left after exit", server.Sessions(), 0)

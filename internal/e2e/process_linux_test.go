@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"net/http"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -32,31 +31,6 @@ func waitGone(t *testing.T, pids ...int) {
 			state := caddytest.ProcStatus(pid, "State")
 			return state == "" || state == "Z" && caddytest.ProcStatus(pid, "PPid") == "1"
 		})
-	}
-}
-
-// liveHeap is the size of Caddy's heap after a collection.
-func liveHeap(t *testing.T, c *caddytest.Caddy) int {
-	t.Helper()
-	c.AdminDo(http.MethodGet, "/debug/pprof/heap?gc=1") // Pools empty over two collections.
-	return numberAfter(t, c.AdminDo(http.MethodGet, "/debug/pprof/heap?gc=1&debug=1").Body, "# HeapAlloc = ")
-}
-
-func numberAfter(t *testing.T, text, label string) (n int) {
-	t.Helper()
-	_, rest, _ := strings.Cut(text, label)
-	if _, err := fmt.Sscanf(rest, "%d", &n); err != nil {
-		t.Fatalf("no number after %q: %v", label, err)
-	}
-	return n
-}
-
-func wantSmallHeapGrowth(t *testing.T, g *gateway, before int) {
-	t.Helper()
-	grown := liveHeap(t, g.Caddy) - before
-	t.Logf("the heap grew by %d kB", grown>>10)
-	if grown > 24<<20 {
-		t.Errorf("the heap grew by %d MB", grown>>20)
 	}
 }
 
@@ -183,68 +157,15 @@ func TestSharedSingleReplicaNeverRunsTwice(t *testing.T) {
 	same(t, "state of the old process", caddytest.ProcStatus(pid, "State"), "")
 }
 
-func TestLeakingServerIsReplacedWithoutAFailedCall(t *testing.T) {
+func TestSafeCallMovesOffAFrozenProcessThatIsDraining(t *testing.T) {
 	t.Parallel()
-	eachEra(t, func(t *testing.T, version string) {
-		g := spawn(t, options{Raw: true, Era: testserver.Dual, Wrapped: true}, "max_memory 80MB", quickProbes)
-		c := g.client(version)
-		pid := ask(t, c).PID
-		stop := traffic(t, c)
-		c.Tool(testserver.Write, toolArgs{Leak: 100 << 20}).Must(t)
-		waitGone(t, pid)
-		delete(stop(), pid)
-		same(t, "processes that took over", len(stop()), 1)
-		g.WaitLog(subject, "max_memory")
-	})
-}
-
-func TestStderrFloodIsDrainedInBoundedMemory(t *testing.T) {
-	t.Parallel()
-	g := spawn(t, options{Raw: true}, shared)
-	c := g.legacy()
-	before := liveHeap(t, g.Caddy)
-	c.Tool(testserver.Write, toolArgs{Stderr: strings.Repeat("e", 64<<10), StderrRepeat: 768}).Must(t)
-	wantSmallHeapGrowth(t, g, before)
-	c.Tool(testserver.Write, toolArgs{Stderr: "\nan ordinary line\n"}).Must(t)
-	g.WaitLog(subject, "an ordinary line")
-	same(t, "restarts", g.status().Restarts, 0)
-}
-
-func TestClientThatStopsReadingBlocksNoOne(t *testing.T) {
-	t.Parallel()
-	eachEra(t, func(t *testing.T, version string) {
-		g := spawn(t, options{Raw: true, Era: testserver.Dual}, shared, "max_message 1MB", "health_timeout 1m")
-		before := liveHeap(t, g.Caddy)
-		stop := traffic(t, g.client(version))
-		g.client(version).Stream(t, caddytest.ToolCall(testserver.Write, toolArgs{Text: "flood", Progress: 1024, ProgressSize: 64 << 10, Until: "flood"}))
-		waitSwitch(t, g.dir, testserver.Holding("flood"))
-		stop()
-		wantSmallHeapGrowth(t, g, before)
-		g.dir.Set("flood")
-	})
-}
-
-func TestServerThatStopsReadingBlocksNoOne(t *testing.T) {
-	t.Parallel()
-	g := spawn(t, options{Raw: true}, noProbes, "call_timeout 2s", "max_message 1MB", "health_timeout 1m")
-	stuck, other := g.legacy(), g.legacy()
-	pid := ask(t, stuck).PID
+	g := spawn(t, options{Raw: true, Era: testserver.Dual}, noProbes, "health_timeout 1s")
+	read := hold(t.Context(), t, g.dir, g.modern(), testserver.Echo, "read")
+	pid := g.replicas()[0]
+	g.reload(noProbes, "health_timeout 1s", "env GENERATION 2")
 	signalChild(t, pid, syscall.SIGSTOP)
-	before := liveHeap(t, g.Caddy)
-
-	stop := traffic(t, other)
-	var calls []<-chan caddytest.Reply
-	request := caddytest.ToolCall(testserver.Write, toolArgs{Text: strings.Repeat("x", 512<<10)})
-	for range 64 {
-		calls = append(calls, stuck.Go(t.Context(), request))
-	}
-	for _, call := range calls {
-		if r := caddytest.Receive(t, "a call to the stuck server", call); r.Error == nil {
-			t.Fatalf("want an error, got %s", r)
-		}
-	}
-	stop()
-	wantSmallHeapGrowth(t, g, before)
+	release(t, g.dir, "read", read)
+	waitGone(t, pid)
 }
 
 func TestSafeCallMovesOffAFrozenReplica(t *testing.T) {

@@ -110,6 +110,7 @@ func TestSessionOutlivesItsProcess(t *testing.T) {
 				holds(t, "answer", r.Report(t).Answer, `"me"`)
 				holds(t, "log lines", fmt.Sprint(r.Before), "notifications/message")
 				skipTo(t, stream, testserver.ToolsChanged)
+				g.WaitLog(subject, "session", "lost")
 
 				stop := keepUpdating(c, doc)
 				defer stop()

@@ -91,11 +91,16 @@ func TestCallsWithOneIDGetTheirOwnReplies(t *testing.T) {
 func TestTenMegabytesPassBothWays(t *testing.T) {
 	t.Parallel()
 	eachRoute(t, "health_timeout 1m", func(t *testing.T, g *gateway, version string) {
-		const size = 10 << 20
-		c := g.client(version)
-		request := caddytest.ToolCall(testserver.Echo, toolArgs{Size: size})
-		request.Meta = object{"test/padding": strings.Repeat("y", size)}
-		same(t, "padding", len(c.Do(t.Context(), request).Report(t).Padding), size)
+		size := 10 << 20
+		if caddytest.Race() && strings.HasPrefix(g.source, "url") {
+			size /= 10 // The dialled server runs in this process, where the race detector slows its parser.
+		}
+		header, body := g.client(version).Encode(caddytest.Request{Method: testserver.Mirror, Params: object{"padding": "PADDING"}})
+		padding := `"` + strings.Repeat("x", size) + `"`
+		r := caddytest.Fetch(t.Context(), http.MethodPost, g.endpoint, header, strings.Replace(body, `"PADDING"`, padding, 1))
+		if !strings.Contains(r.Body, padding) {
+			t.Errorf("want the padding back, got %s", r)
+		}
 	})
 }
 

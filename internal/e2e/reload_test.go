@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"slices"
@@ -76,6 +77,18 @@ func TestRemovedUpstreamFinishesItsCallsAndStops(t *testing.T) {
 	same(t, "reload", caddytest.Receive(t, "the reload", loaded), nil)
 	caddytest.Eventually(t, "no process", func() bool { return len(g.Processes()) == 0 })
 	same(t, "upstreams", len(g.Servers()), 0)
+}
+
+func TestCallThatNobodyAwaitsDoesNotHoldUpADrain(t *testing.T) {
+	t.Parallel()
+	g := spawn(t, options{Raw: true}, shared, shortProbes, "env GENERATION 1")
+	c := g.legacy()
+	ctx, hangUp := context.WithCancel(t.Context())
+	left := hold(ctx, t, g.dir, c, testserver.Write, "left")
+	hangUp()
+	<-left
+	g.reload(shared, shortProbes, "env GENERATION 2")
+	holds(t, "environment", fmt.Sprint(ask(t, c).Env), "GENERATION=2")
 }
 
 func TestFailedReloadChangesNothing(t *testing.T) {

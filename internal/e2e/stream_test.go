@@ -115,7 +115,13 @@ func TestLargeRepliesQueueOnAnSSEStream(t *testing.T) {
 		return len(g.dir.Records()) == calls && !slices.ContainsFunc(s.Instances, func(i healthcheck.Instance) bool { return i.InFlight > 0 })
 	})
 	for range calls {
-		same(t, "a whole reply", len(stream.Expect(t, "").Result) > size, true)
+		event, err := stream.Event()
+		for event.Comment {
+			event, err = stream.Event()
+		}
+		if len(event.Data) < size {
+			t.Fatalf("want a whole reply, got %.200s (%v)", event.Data, err)
+		}
 	}
 }
 
