@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"net/url"
@@ -18,8 +19,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/interop/issuer"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/interop/npm"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/testissuer"
 )
 
 // lab holds what the gateways of one run share.
@@ -52,14 +53,14 @@ func (g *gateway) stop() {
 
 // run starts a program. The last one started is the one measured.
 func (g *gateway) run(ctx context.Context, program string, args ...string) error {
-	log, err := os.OpenFile(g.log, os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	output, err := os.OpenFile(g.log, os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	g.stops = append(g.stops, func() { cancel(); _ = log.Close() })
+	g.stops = append(g.stops, func() { cancel(); _ = output.Close() })
 	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stdout, cmd.Stderr = log, log
+	cmd.Stdout, cmd.Stderr = output, output
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 3*time.Second
 	// supergateway exits when its stdin ends.
 	if _, err := cmd.StdinPipe(); err != nil {
@@ -76,8 +77,8 @@ func (g *gateway) run(ctx context.Context, program string, args ...string) error
 }
 
 func (g *gateway) logTail() []byte {
-	log, _ := os.ReadFile(g.log)
-	return bytes.TrimSpace(log[max(0, len(log)-1000):])
+	text, _ := os.ReadFile(g.log)
+	return bytes.TrimSpace(text[max(0, len(text)-1000):])
 }
 
 // adminGet fetches a page of Caddy's admin API.
@@ -158,7 +159,7 @@ func (c caddy) start(ctx context.Context, l *lab, g *gateway) error {
 	case strings.Contains(c.site, "EVERYTHING"):
 		everything, err = npm.Bin("mcp-server-everything")
 	case strings.Contains(c.site, "ISSUER"):
-		issuerURL, err = g.startIssuer()
+		issuerURL = g.startIssuer()
 	}
 	if err != nil {
 		return err
@@ -179,15 +180,15 @@ func (c caddy) start(ctx context.Context, l *lab, g *gateway) error {
 const audience = "https://bench.example/mcp"
 
 // startIssuer returns an OAuth issuer's URL, and gives the clients its token.
-func (g *gateway) startIssuer() (string, error) {
-	server, token, err := issuer.Start(audience, "")
-	if err != nil {
-		return "", err
-	}
-	g.stops = append(g.stops, server.Close)
-	g.header = []field{{"Authorization", "Bearer " + token}}
-	return server.URL, nil
+func (g *gateway) startIssuer() string {
+	issuer := testissuer.New(g)
+	g.header = []field{{"Authorization", "Bearer " + issuer.Sign(issuer.Claims(audience, ""))}}
+	return issuer.URL
 }
+
+// Cleanup and Errorf make a gateway the issuer's [testissuer.Test].
+func (g *gateway) Cleanup(stop func())             { g.stops = append(g.stops, stop) }
+func (*gateway) Errorf(format string, args ...any) { log.Printf(format, args...) }
 
 // loopbackOnly makes a Node program listen on loopback: supergateway has no
 // flag for that, and would otherwise offer its server to the network.
