@@ -52,10 +52,10 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(run.name, func(t *testing.T) {
 			options := run.source(t)
-			var expected []string
+			var expected, unsettled []string
 			if run.serverRevision != "" {
 				options += "\nisolation shared"
-				expected = documentedFailures(t, run.name)
+				expected, unsettled = documented(t, run.name, "cannot pass"), documented(t, run.name, "may fail")
 			}
 			c := caddytest.Start(t, "mcp_upstream /mcp* everything {\n"+options+"\n}")
 			if got := c.WaitServer("everything", "ready", caddytest.Ready).ProtocolVersion; run.serverRevision != "" && got != run.serverRevision {
@@ -64,7 +64,7 @@ func TestConformance(t *testing.T) {
 
 			failures := conformanceFailures(t, c.URL+"/mcp", run.revision)
 			for scenario, why := range failures {
-				if !slices.Contains(expected, scenario) {
+				if !slices.Contains(expected, scenario) && !slices.Contains(unsettled, scenario) {
 					t.Errorf("%s failed: %s", scenario, why)
 				}
 			}
@@ -109,9 +109,10 @@ func conformanceFailures(t *testing.T, url, revision string) map[string]string {
 	return failures
 }
 
-func documentedFailures(t *testing.T, heading string) []string {
+// documented returns the scenarios under a heading that have that outcome.
+func documented(t *testing.T, heading, outcome string) []string {
 	t.Helper()
-	return listed(t, filepath.Join(caddytest.Root(), "docs", "conformance.md"), "# "+heading+"\n", "\n#", "(?m)^\\| `([\\w-]+)` \\| \\S")
+	return listed(t, filepath.Join(caddytest.Root(), "docs", "conformance.md"), "# "+heading+"\n", "\n#", "(?m)^\\| `([\\w-]+)` \\| "+outcome+" \\| \\S")
 }
 
 // listed returns what the pattern captures in the part of a file between two marks.
