@@ -20,6 +20,7 @@ const maxLoggedName = 128
 // callInfo is what placeholders and the access log say about one HTTP request.
 type callInfo struct {
 	target *target
+	user   string
 
 	mu                              sync.Mutex
 	upstream, method, tool, outcome string
@@ -43,6 +44,9 @@ func clip(name string) string {
 }
 
 func (c *callInfo) placeholder(key string) (any, bool) {
+	if key == userPlaceholder && c.user != "" {
+		return c.user, true
+	}
 	name, ours := strings.CutPrefix(key, "http.mcp.")
 	if !ours {
 		return nil, false

@@ -87,12 +87,11 @@ func (g *gate) serve(w http.ResponseWriter, r *http.Request, t *target) {
 	}
 
 	refusal := g.guard.CheckOrigin(w, r)
-	var user string
 	if refusal == nil {
 		if access.AnswerPreflight(w, r) {
 			return
 		}
-		user, refusal = g.identify(w, r, original.Path, repl, t)
+		call.user, refusal = g.identify(w, r, original.Path, repl, t)
 	}
 	if refusal != nil {
 		call.outcome = "refused"
@@ -100,7 +99,7 @@ func (g *gate) serve(w http.ResponseWriter, r *http.Request, t *target) {
 		return
 	}
 
-	caller := session.Caller{User: user, URL: original, Done: call.done}
+	caller := session.Caller{User: call.user, URL: original, Done: call.done}
 	if trace.SpanContextFromContext(ctx).IsValid() {
 		carrier := propagation.MapCarrier{}
 		propagation.TraceContext{}.Inject(ctx, carrier)
@@ -110,14 +109,14 @@ func (g *gate) serve(w http.ResponseWriter, r *http.Request, t *target) {
 }
 
 func (g *gate) identify(w http.ResponseWriter, r *http.Request, path string, repl *caddy.Replacer, t *target) (string, *access.Refusal) {
-	known, _ := repl.GetString(userPlaceholder)
+	known, set := repl.GetString(userPlaceholder)
 	user, refusal := g.guard.Identify(w, r, path, known)
 	switch {
 	case refusal != nil:
 		return "", refusal
 	case user == "" && t.perUser:
 		return "", &access.Refusal{Status: http.StatusForbidden, Message: noUserMessage}
-	case user != known:
+	case set && user != known: // otherwise callInfo gives the placeholder, which costs less
 		repl.Set(userPlaceholder, user)
 	}
 	return user, nil

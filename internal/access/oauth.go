@@ -82,7 +82,7 @@ func (o *OAuth) ServeMetadata(w http.ResponseWriter, r *http.Request, original *
 	if !wellKnown && original.RawQuery != metadataQuery {
 		return false
 	}
-	origin, _ := o.origin(r, path)
+	scheme, host, _ := o.origin(r, path)
 	if r.Method == http.MethodOptions {
 		// The SDK's handler would refuse the Mcp-Protocol-Version that clients send.
 		w.Header().Set("Access-Control-Allow-Origin", anyOrigin)
@@ -91,7 +91,7 @@ func (o *OAuth) ServeMetadata(w http.ResponseWriter, r *http.Request, original *
 		}
 	}
 	auth.ProtectedResourceMetadataHandler(&oauthex.ProtectedResourceMetadata{
-		Resource:               origin + escapePath(path),
+		Resource:               address(scheme, host, path),
 		AuthorizationServers:   []string{o.cfg.Issuer},
 		ScopesSupported:        o.cfg.Scopes,
 		BearerMethodsSupported: []string{"header"},
@@ -100,7 +100,7 @@ func (o *OAuth) ServeMetadata(w http.ResponseWriter, r *http.Request, original *
 }
 
 func (o *OAuth) identify(w http.ResponseWriter, r *http.Request, path, token string, sum digest) (string, *Refusal) {
-	origin, certain := o.origin(r, path)
+	scheme, host, certain := o.origin(r, path)
 	if !certain && len(o.cfg.Audience) == 0 {
 		return "", &Refusal{http.StatusForbidden, "the config does not name this host, so a token's audience cannot be checked; " +
 			"set `audience` under `auth oauth` to the endpoint's public URL"}
@@ -114,7 +114,7 @@ func (o *OAuth) identify(w http.ResponseWriter, r *http.Request, path, token str
 		return "", o.challenge(w, r, path, "invalid_token", err.Error())
 	}
 	listed := slices.ContainsFunc(o.cfg.Audience, func(audience string) bool { return oauthex.MatchesResource(grant.audience, audience) })
-	forThisURL := !listed && certain && oauthex.MatchesResource(grant.audience, origin+escapePath(path))
+	forThisURL := !listed && certain && oauthex.MatchesResource(grant.audience, address(scheme, host, path))
 	if !listed && !forThisURL {
 		return "", o.challenge(w, r, path, "invalid_token", "the token's audience is not this endpoint")
 	}
@@ -130,19 +130,18 @@ func (o *OAuth) identify(w http.ResponseWriter, r *http.Request, path, token str
 
 // origin is the scheme and host at which clients reach path. It is certain when
 // the config vouches for it, and not only the request.
-func (o *OAuth) origin(r *http.Request, path string) (origin string, certain bool) {
+func (o *OAuth) origin(r *http.Request, path string) (scheme, host string, certain bool) {
 	for _, base := range o.bases {
 		rest, under := strings.CutPrefix(path, base.Path)
 		if under && (rest == "" || rest[0] == '/') && (len(o.bases) == 1 || base.Host == r.Host) {
-			return base.Scheme + "://" + base.Host, true
+			return base.Scheme, base.Host, true
 		}
 	}
+	scheme = "http"
 	if r.TLS != nil || len(o.cfg.Audience) > 0 && first(r.Header, "X-Forwarded-Proto") == "https" {
-		origin = "https://" + r.Host
-	} else {
-		origin = "http://" + r.Host
+		scheme = "https"
 	}
-	return origin, len(o.cfg.Audience) == 0 && o.knowsHost(r)
+	return scheme, r.Host, len(o.cfg.Audience) == 0 && o.knowsHost(r)
 }
 
 // knowsHost reports whether r's Host is this server's, and not that of another
@@ -161,14 +160,14 @@ func (o *OAuth) knowsHost(r *http.Request) bool {
 
 // challenge sets the header of RFC 6750, section 3, and RFC 9728, section 5.1.
 func (o *OAuth) challenge(w http.ResponseWriter, r *http.Request, path, code, message string) *Refusal {
-	origin, _ := o.origin(r, path)
-	metadata := origin + escapePath(path) + "?" + metadataQuery
+	scheme, host, _ := o.origin(r, path)
+	metadata := address(scheme, host, path) + "?" + metadataQuery
 	wellKnown := MetadataPath
 	if path != "/" {
 		wellKnown += path
 	}
 	if o.cfg.Routed(r, wellKnown) {
-		metadata = origin + escapePath(wellKnown)
+		metadata = address(scheme, host, wellKnown)
 	}
 	header := fmt.Sprintf("Bearer resource_metadata=%q", metadata)
 	if len(o.cfg.Scopes) > 0 {
@@ -181,6 +180,6 @@ func (o *OAuth) challenge(w http.ResponseWriter, r *http.Request, path, code, me
 	return &Refusal{http.StatusUnauthorized, message}
 }
 
-func escapePath(path string) string {
-	return (&url.URL{Path: path}).EscapedPath()
+func address(scheme, host, path string) string {
+	return scheme + "://" + host + (&url.URL{Path: path}).EscapedPath()
 }
