@@ -62,7 +62,7 @@ func (a *App) adminHealth(w http.ResponseWriter, _ *http.Request) error {
 }
 
 func (a *App) adminList(w http.ResponseWriter, _ *http.Request) error {
-	servers := a.statuses(a.names(), pool.Listed)
+	servers := a.statuses(a.names(), pool.Instances|pool.Memory)
 	for i := range servers {
 		servers[i] = withInstances(servers[i])
 	}

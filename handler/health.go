@@ -66,7 +66,7 @@ func (h *Health) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.H
 		names = []string{query.Get("server")}
 	}
 	if strings.Contains(r.Header.Get("Accept"), "text/html") {
-		return writePage(w, h.app.statuses(names, pool.Instances), h.Verbose)
+		return writePage(w, h.app.statuses(names, pool.Instances|pool.Probes), h.Verbose)
 	}
 	report, code := aggregate(h.app.statuses(names, pool.Brief), h.Verbose)
 	return writeJSON(w, code, report)

@@ -12,6 +12,7 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/session"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
 const (
@@ -164,7 +165,7 @@ func (m *callMetrics) record(outcome session.Outcome) {
 
 // bounded returns the series for labels once names that a client made up are replaced.
 func (m *callMetrics) bounded(labels callLabels) callSeries {
-	if !session.KnownMethod(labels.method) {
+	if !wire.IsKnown(labels.method) {
 		labels.method = otherLabel
 	}
 	listed := labels.tool != "" && utf8.ValidString(labels.tool) && m.hasTool(labels.tool)

@@ -59,10 +59,7 @@ func (r *recipe) resolve(ctx caddy.Context, name string) (upstream.Config, error
 	default:
 		r.dial(ctx, e, &cfg)
 	}
-	// Longest first, so that a secret that holds another is blanked whole.
-	slices.Sort(e.secrets)
-	cfg.Secrets = slices.Compact(e.secrets)
-	slices.SortStableFunc(cfg.Secrets, func(a, b string) int { return len(b) - len(a) })
+	cfg.Secrets = e.secrets
 	return cfg, e.err
 }
 

@@ -3,6 +3,7 @@ package bridge
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strings"
 
@@ -23,8 +24,8 @@ type Member struct {
 	meta string
 
 	// Guarded by the hub's lock.
-	level string
-	uris  []string
+	level  string
+	topics map[string]*topic
 }
 
 // Visit makes a member that hears nothing outside its own calls, and need not leave.
@@ -51,7 +52,7 @@ func (m *Member) Leave() {
 	h := m.hub
 	h.mu.Lock()
 	delete(h.members, m)
-	uris := slices.Clone(m.uris)
+	uris := slices.Collect(maps.Keys(m.topics))
 	h.mu.Unlock()
 	if len(uris) == 0 {
 		return
@@ -78,6 +79,9 @@ func (m *Member) Call(ctx context.Context, req transport.Request) (reply *wire.M
 	case wire.MethodInitialize:
 		return wire.NewResult(req.ID, h.initializeResult(req)), nil
 	case wire.MethodPing:
+		if h.link.Modern() && req.Header != nil {
+			err = h.send(ctx, req, wire.MethodDiscover, "{}") // only the server can judge the caller's header
+		}
 	case wire.MethodSetLevel:
 		err = m.setLevel(ctx, req)
 	case wire.MethodSubscribe:

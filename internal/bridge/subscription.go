@@ -112,5 +112,5 @@ func (s *Subscription) send(note *wire.Message) {
 
 // Ask implements [transport.Peer].
 func (s *Subscription) Ask(ctx context.Context, question *wire.Message) (*wire.Message, error) {
-	return transport.Telling(nil).Ask(ctx, question)
+	return transport.Deaf.Ask(ctx, question)
 }

@@ -6,7 +6,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"strings"
+	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,8 +23,8 @@ import (
 const (
 	// maxRounds bounds how often one call may come back for input.
 	maxRounds = 16
-	// patience bounds the hub's own requests, and its wait before it listens again.
-	patience = 2 * time.Second
+	// serverWait bounds the hub's own requests, and its wait before it listens again.
+	serverWait = 2 * time.Second
 )
 
 // isModernKey reports whether a _meta key is one of the per-request protocol fields.
@@ -69,7 +70,7 @@ func (m *Member) callModern(ctx context.Context, req transport.Request, level st
 			}
 			return reply, nil
 		}
-		answers, err := askAll(ctx, req.Peer, reply.Field("inputRequests"))
+		answers, err := askAll(ctx, cmp.Or(req.Peer, transport.Deaf), reply.Field("inputRequests"))
 		if err != nil {
 			return nil, err
 		}
@@ -107,30 +108,31 @@ func askAll(ctx context.Context, peer transport.Peer, questions gjson.Result) (s
 
 // watchLists has a modern server tell the hub of changes to its lists.
 func (h *Hub) watchLists() {
-	var filter []string
-	for _, list := range wire.Lists {
-		if h.link.Modern() && h.link.Offers(list.Capability+".listChanged") {
-			filter = append(filter, wire.Member(list.Filter, "true"))
-		}
-	}
-	if len(filter) > 0 {
-		_, _ = h.watch(h.link.Context(), strings.Join(filter, ",")) // probes still find changes of tools
+	lists := slices.DeleteFunc(slices.Clone(wire.Lists), func(l wire.List) bool { return !h.link.Offers(l.Capability + ".listChanged") })
+	if h.link.Modern() && len(lists) > 0 {
+		_, _ = h.watch(h.link.Context(), nil, Filter{Lists: lists}, h.members) // probes still find changes of tools
 	}
 }
 
-// watch keeps a listen request open with the server, for the hub's members. It
+// watch keeps a listen request open with the server, for some members. It
 // returns when the server has first acknowledged it, or is slow to.
-func (h *Hub) watch(ctx context.Context, filter string) (end func(), err error) {
+func (h *Hub) watch(ctx context.Context, header http.Header, filter Filter, members map[*Member]struct{}) (end func(), err error) {
 	listening, end := context.WithCancel(h.link.Context())
 	opened := make(chan error, 1)
 	var once sync.Once
-	req := h.link.Own(wire.MethodListen, wire.Object(wire.Member("notifications", wire.Object(filter))))
+	req := h.link.Own(wire.MethodListen, wire.Object(wire.Member("notifications", filter.String())))
+	req.Header, req.Gone = header, transport.Unawaited
 	req.Peer = transport.Telling(func(note *wire.Message) {
-		if note.Method == wire.MethodAcknowledged {
+		if note.Method != wire.MethodAcknowledged {
+			untagged := wire.Members(note.Meta(), func(name string) bool { return name == mcp.MetaKeySubscriptionID })
+			h.tell(members, note.WithMeta(wire.Object(untagged)))
+		} else if granted, _ := ReadFilter(note); len(granted.URIs) < len(filter.URIs) {
+			once.Do(func() {
+				opened <- wire.Errorf(jsonrpc.CodeInvalidParams, "the server sends no updates of that resource")
+			})
+		} else {
 			once.Do(func() { opened <- nil })
-			return
 		}
-		h.Tell(note.WithMeta(wire.Object(wire.Members(note.Meta(), func(name string) bool { return name == mcp.MetaKeySubscriptionID }))))
 	})
 	go func() {
 		for listening.Err() == nil {
@@ -140,7 +142,7 @@ func (h *Hub) watch(ctx context.Context, filter string) (end func(), err error) 
 			}
 			once.Do(func() { opened <- err })
 			select {
-			case <-time.After(patience):
+			case <-time.After(serverWait):
 			case <-listening.Done():
 			}
 		}
@@ -149,7 +151,7 @@ func (h *Hub) watch(ctx context.Context, filter string) (end func(), err error) 
 	case err = <-opened:
 	case <-ctx.Done():
 		err = context.Cause(ctx)
-	case <-time.After(patience):
+	case <-time.After(serverWait):
 	}
 	if err != nil {
 		end()

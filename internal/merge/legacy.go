@@ -17,7 +17,7 @@ import (
 type conversation struct {
 	view
 	client    *transport.Client
-	resources directory
+	resources directoryCache
 
 	mu      sync.Mutex
 	parts   map[*upstream.Upstream]*part
@@ -44,7 +44,7 @@ func (s *Server) Open(client *transport.Client) transport.Conversation {
 	own := *client
 	own.Hello = client.Hello.Set("params.capabilities", bridge.WithoutTasks(client.Hello.Capabilities()))
 	c := &conversation{client: &own, parts: make(map[*upstream.Upstream]*part)}
-	c.view = view{Server: s, conn: c.part, directory: func() *directory { return &c.resources }}
+	c.view = view{Server: s, conn: c.part, directory: func() *directoryCache { return &c.resources }}
 	return c
 }
 

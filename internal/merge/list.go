@@ -104,7 +104,7 @@ func (v view) gather(ctx context.Context, req transport.Request, list wire.List,
 
 func (v view) fetch(ctx context.Context, req transport.Request, list wire.List, u *upstream.Upstream) (items []string) {
 	// A list is no occasion for progress or questions, so no peer hears of any.
-	req.Browse, req.Peer = true, transport.Telling(func(*wire.Message) {})
+	req.Browse, req.Peer = true, transport.Deaf
 	call := func(ctx context.Context, method, params string) (*wire.Message, error) {
 		m := wire.NewRequest(method, params)
 		if req.Client == nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
@@ -34,7 +35,7 @@ type Server struct {
 
 	mu          sync.Mutex
 	unwatch     []func()
-	directories map[string]*directory
+	directories map[string]*directoryCache
 }
 
 type roster struct {
@@ -46,7 +47,7 @@ type roster struct {
 func New(version string) *Server {
 	s := &Server{
 		info:        wire.Object(`"name":"caddy-mcp-upstream"`, wire.Member("version", wire.Quote(version))),
-		directories: make(map[string]*directory),
+		directories: make(map[string]*directoryCache),
 	}
 	s.members.Store(new(roster))
 	return s
@@ -63,8 +64,10 @@ func (s *Server) SetMembers(members map[string]*upstream.Upstream) {
 	for _, u := range members {
 		var listed atomic.Bool
 		listed.Store(serves(u))
-		s.unwatch = append(s.unwatch, u.Changes.Watch(func(pool.EventKind) {
-			if now := serves(u); listed.Swap(now) != now {
+		s.unwatch = append(s.unwatch, u.Changes.Watch(func(kind pool.EventKind) {
+			// A list that was made while it started may lack some of what it has.
+			started := kind == pool.Healthy && u.Status(pool.Brief).Ready == 1
+			if now := serves(u); listed.Swap(now) != now || started {
 				s.changes.Send(struct{}{})
 			}
 		}))
@@ -78,9 +81,11 @@ func (s *Server) SetMembers(members map[string]*upstream.Upstream) {
 // Close lets go of the members, and leaves them running.
 func (s *Server) Close() { s.SetMembers(nil) }
 
+// serves reports whether a member belongs in the lists. One that is waking or
+// being replaced does, since a call would wait for it.
 func serves(u *upstream.Upstream) bool {
 	status := u.Status(pool.Brief)
-	return status.CanServe()
+	return status.CanServe() || status.Status == healthcheck.Starting && status.Reason == "" && status.ToolsDigest != ""
 }
 
 // Owner splits the name of a tool or prompt. Of two servers whose names both
@@ -105,7 +110,7 @@ type view struct {
 	// conn is how this client reaches a member.
 	conn func(*upstream.Upstream) transport.Conn
 	// directory is where this client's resources are.
-	directory func() *directory
+	directory func() *directoryCache
 }
 
 // route serves the requests that are the same in both eras.

@@ -26,7 +26,7 @@ func (s *Server) Call(ctx context.Context, req transport.Request) (*wire.Message
 	v := view{
 		Server:    s,
 		conn:      func(u *upstream.Upstream) transport.Conn { return u },
-		directory: func() *directory { return s.directoryOf(req.User) },
+		directory: func() *directoryCache { return s.directoryOf(req.User) },
 	}
 	switch req.Method {
 	case wire.MethodDiscover:
@@ -43,8 +43,6 @@ func (*Server) Notify(context.Context, transport.Request) error { return nil }
 // discover is refused while any member would refuse it, or may yet, so that a
 // client which speaks both eras falls back and gets every member.
 func (s *Server) discover(ctx context.Context, req transport.Request) (*wire.Message, error) {
-	changed := make(chan struct{}, 1)
-	defer s.changes.Watch(func(struct{}) { signal(changed) })()
 	for deadline := time.After(2 * patience); ; {
 		var refusing, undecided []string
 		members := s.members.Load()
@@ -63,20 +61,12 @@ func (s *Server) discover(ctx context.Context, req transport.Request) (*wire.Mes
 			return bridge.Discovery(req.ID, capabilities, s.info, ""), nil
 		}
 		select {
-		case <-changed:
-		case <-time.After(patience / 10): // a start that fails changes no list
+		case <-time.After(patience / 50):
 		case <-deadline:
 			return nil, upstream.LegacyOnly(undecided...)
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
-	}
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 
@@ -95,7 +85,12 @@ func (v view) listen(ctx context.Context, req transport.Request) error {
 	}
 	subscription := bridge.NewSubscription(req)
 	changed := make(chan struct{}, 1)
-	defer v.changes.Watch(func(struct{}) { signal(changed) })()
+	defer v.changes.Watch(func(struct{}) {
+		select {
+		case changed <- struct{}{}:
+		default:
+		}
+	})()
 
 	var listeners sync.WaitGroup
 	defer listeners.Wait()

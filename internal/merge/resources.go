@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
@@ -18,9 +19,9 @@ import (
 // directoryLife is how long a directory is trusted for a URI that it has.
 const directoryLife = 5 * time.Second
 
-// directory says which member has which resource, as one client sees them.
+// directory says which member has which resource, as one client sees them. It
+// is never changed once made.
 type directory struct {
-	mu        sync.Mutex
 	made      time.Time
 	owners    map[string]string
 	templates []template
@@ -28,17 +29,20 @@ type directory struct {
 	schemes map[string][]string
 }
 
+// directoryCache holds a client's latest directory.
+type directoryCache = atomic.Pointer[directory]
+
 type template struct {
 	*uritemplate.Template
 	server string
 }
 
 // directoryOf is the directory that a user's modern requests share.
-func (s *Server) directoryOf(user string) *directory {
+func (s *Server) directoryOf(user string) *directoryCache {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.directories[user] == nil {
-		s.directories[user] = new(directory)
+		s.directories[user] = new(directoryCache)
 		time.AfterFunc(directoryLife, func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
@@ -52,11 +56,12 @@ func (s *Server) directoryOf(user string) *directory {
 // the first that lists it, or else to the first with a template that fits. One
 // that only a tool has named may be with any that lists URIs of its scheme.
 func (v view) owners(ctx context.Context, req transport.Request, uri string) []string {
-	d := v.directory()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if owner := d.find(uri); owner != "" && time.Since(d.made) < directoryLife && v.serving(owner) {
-		return []string{owner}
+	cache := v.directory()
+	d := cache.Load()
+	if d != nil && time.Since(d.made) < directoryLife {
+		if owner := d.find(uri); v.serving(owner) {
+			return []string{owner}
+		}
 	}
 	for _, limit := range []time.Duration{patience, persistence} {
 		var resources []offering
@@ -65,7 +70,9 @@ func (v view) owners(ctx context.Context, req transport.Request, uri string) []s
 		listing.Go(func() { resources = v.gather(ctx, req, wire.Resources, limit) })
 		templates := v.gather(ctx, req, wire.Templates, limit)
 		listing.Wait()
-		d.fill(resources, templates)
+		if d = newDirectory(resources, templates); ctx.Err() == nil {
+			cache.Store(d)
+		}
 		if owner := d.find(uri); owner != "" {
 			return []string{owner}
 		}
@@ -81,8 +88,8 @@ func (s *Server) serving(name string) bool {
 	return u != nil && serves(u)
 }
 
-func (d *directory) fill(resources, templates []offering) {
-	d.made, d.owners, d.templates, d.schemes = time.Now(), make(map[string]string), nil, make(map[string][]string)
+func newDirectory(resources, templates []offering) *directory {
+	d := &directory{made: time.Now(), owners: make(map[string]string), schemes: make(map[string][]string)}
 	for i, o := range slices.Concat(resources, templates) {
 		for _, item := range o.items {
 			uri := address(item)
@@ -100,6 +107,7 @@ func (d *directory) fill(resources, templates []offering) {
 			}
 		}
 	}
+	return d
 }
 
 func (d *directory) find(uri string) string {

@@ -58,10 +58,10 @@ func (c *call) review() {
 	case l.ctx.Err() != nil && c.forsaken():
 		c.cancel(errReplaced) // draining waits only for calls that somebody waits for
 		return
-	case l.unresponsive && p.anotherReady(nil) && p.Repeatable(c.request):
+	case l.unresponsive && p.anotherReady(nil) && p.repeatable(c.request):
 		c.cancel(ErrMoved)
 		return
-	case l.inst.role == roleReplica && l.inst.stalled() && p.anotherReady(l.inst) && p.Repeatable(c.request):
+	case l.inst.role == roleReplica && l.inst.stalled() && p.anotherReady(l.inst) && p.repeatable(c.request):
 		c.cancel(ErrMoved)
 		return
 	case !c.suspected:

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// patience is how long server/discover goes unanswered before initialize is tried too.
-	patience = 2 * time.Second
+	// discoverWait is how long server/discover goes unanswered before initialize is tried too.
+	discoverWait = 2 * time.Second
 	// overtaken is how long an answer to server/discover may trail that to initialize.
 	overtaken = 250 * time.Millisecond
 )
@@ -32,16 +32,7 @@ func (p *Pool) connect(ctx context.Context, r *run, inst *instance, dial *Dial) 
 		if l, err = p.dial(ctx, r, inst, HTTP, true, nil); err != nil {
 			return nil, "", err
 		}
-		// Some legacy servers leave a request that they do not know unanswered.
-		deadline, _ := ctx.Deadline()
-		asking, cancel := context.WithTimeout(ctx, time.Until(deadline)/2)
-		defer cancel()
-		var greeting Greeting
-		if greeting, err = l.discover(asking); declined(err) || errors.Is(err, context.DeadlineExceeded) {
-			greeting, err = l.initialize(ctx, l.hello(nil))
-		}
-		if err == nil || p.excuses(err) {
-			l.Greeting = greeting
+		if l.Greeting, err = l.greetHTTP(ctx); err == nil || p.excuses(err) {
 			return l, HTTP, nil
 		}
 		l.Retire()
@@ -60,6 +51,24 @@ func (p *Pool) connect(ctx context.Context, r *run, inst *instance, dial *Dial) 
 		sseErr = err // it is not HTTP+SSE either, and the first error says more
 	}
 	return l, SSE, sseErr
+}
+
+// greetHTTP tries the opening of each era in turn.
+func (l *Link) greetHTTP(ctx context.Context) (Greeting, error) {
+	// Some legacy servers leave a request that they do not know unanswered.
+	deadline, _ := ctx.Deadline()
+	asking, cancel := context.WithTimeout(ctx, time.Until(deadline)/2)
+	defer cancel()
+	greeting, err := l.discover(asking)
+	excused := l.pool.excuses(err)
+	if !declined(err) && !excused && !errors.Is(err, context.DeadlineExceeded) {
+		return greeting, err
+	}
+	greeting, legacyErr := l.initialize(ctx, l.hello(nil))
+	if excused && declined(legacyErr) {
+		return Greeting{}, err
+	}
+	return greeting, legacyErr
 }
 
 // excuses reports whether err is a 401 that a probe without credentials must expect.
@@ -123,7 +132,7 @@ func (d *detection) tryBoth(ctx context.Context, l *Link) (Greeting, error) {
 			return modern, discoverErr
 		}
 		return l.initialize(ctx, l.hello(nil))
-	case <-time.After(min(patience, time.Until(deadline)/2)):
+	case <-time.After(min(discoverWait, time.Until(deadline)/2)):
 	}
 
 	legacy, err := l.initialize(ctx, l.hello(nil))

@@ -16,8 +16,7 @@ import (
 
 const clientInfo = `{"name":"caddy-mcp-upstream","version":"1"}`
 
-// Greeting is how a server answered initialize or server/discover. It is zero
-// for one that tells only authenticated clients.
+// Greeting is how a server answered initialize or server/discover.
 type Greeting struct {
 	// Version is the protocol version that the link speaks.
 	Version string
@@ -25,6 +24,10 @@ type Greeting struct {
 	// Capabilities is a JSON object.
 	Capabilities string
 }
+
+// Guarded reports whether the server greets only authenticated clients, so
+// that nothing is known of it.
+func (g *Greeting) Guarded() bool { return g.Version == "" }
 
 // Modern reports whether the link speaks a revision that has no handshake.
 func (g *Greeting) Modern() bool { return wire.IsModern(g.Version) }
@@ -143,8 +146,10 @@ func (l *Link) initialize(ctx context.Context, hello transport.Request) (Greetin
 	if wire.IsModern(version) {
 		version = wire.LegacyVersion // whatever it is called, it began with a handshake
 	}
-	err = l.conn.Notify(ctx, hello.With(wire.NewNotification(wire.MethodInitialized, "{}")))
-	return Greeting{version, reply, reply.Field("capabilities").Raw}, err
+	if err := l.conn.Notify(ctx, hello.With(wire.NewNotification(wire.MethodInitialized, "{}"))); err != nil {
+		return Greeting{}, err
+	}
+	return Greeting{version, reply, reply.Field("capabilities").Raw}, nil
 }
 
 func (l *Link) discover(ctx context.Context) (Greeting, error) {

@@ -5,10 +5,13 @@ import (
 	"errors"
 	"maps"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/process"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
@@ -26,6 +29,8 @@ type Link struct {
 	standing bool
 	conn     transport.Link
 	proc     *process.Process
+	// redactor has the secrets that the link was opened with, which a reload may replace.
+	redactor *strings.Replacer
 	owner    atomic.Pointer[transport.Peer]
 
 	// ctx ends when the link takes no more calls.
@@ -120,7 +125,7 @@ func (l *Link) listen(ctx context.Context, req transport.Request) (*wire.Message
 	if err := l.admit(ctx, func() {}); err != nil {
 		return nil, err
 	}
-	if req.Gone != nil { // a client's stream, not one that the gateway keeps for itself
+	if req.Gone != transport.Unawaited { // a client's stream, not one that the gateway keeps for itself
 		defer l.Hold()()
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -190,11 +195,22 @@ func (l *Link) mirror(req transport.Request) transport.Request {
 
 // Repeatable reports whether it is safe to send req a second time.
 func (p *Pool) Repeatable(req *wire.Message) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.repeatable(req)
+}
+
+// repeatable takes a tool's annotations on trust only if every replica gives them.
+func (p *Pool) repeatable(req *wire.Message) bool {
 	if req.Method != wire.MethodCallTool {
 		return wire.IsRepeatable(req.Method)
 	}
-	tool := p.Catalog().Tool(req.Name)
-	return tool != nil && tool.Repeatable
+	denies := func(catalog *healthcheck.Catalog) bool {
+		tool := catalog.Tool(req.Name)
+		return tool == nil || !tool.Repeatable
+	}
+	return !denies(p.Catalog()) &&
+		!slices.ContainsFunc(p.run.replicas, func(r *instance) bool { return r.catalog != nil && denies(r.catalog) })
 }
 
 // linkOwner passes on what belongs to no call, to whoever owns the link by then.

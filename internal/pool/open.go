@@ -15,7 +15,6 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/process"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
-	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
 const (
@@ -33,14 +32,14 @@ type exit struct {
 }
 
 func (p *Pool) newLink(r *run, inst *instance, standing bool) (*Link, transport.Options) {
-	l := &Link{pool: p, run: r, inst: inst, standing: standing, calls: make(map[*call]struct{})}
+	l := &Link{pool: p, run: r, inst: inst, standing: standing, redactor: p.redactor.Load(), calls: make(map[*call]struct{})}
 	l.ctx, l.retire = context.WithCancelCause(inst.ctx)
-	l.SetOwner(transport.Telling(func(*wire.Message) {}))
+	l.SetOwner(transport.Deaf)
 	cfg := p.Config()
 	return l, transport.Options{
 		Owner: linkOwner{l}, MaxMessage: cfg.MaxMessage, Logger: cfg.Logger,
 		OnNoise: func(line string) {
-			p.Config().Logger.Info("skipped output that is not JSON-RPC", zap.String("line", p.Redact(line)))
+			p.Config().Logger.Info("skipped output that is not JSON-RPC", zap.String("line", l.redactor.Replace(line)))
 		},
 	}
 }
@@ -197,7 +196,7 @@ func (l *Link) watchExit(stdoutEnded <-chan struct{}) {
 
 func (l *Link) logStderr(line string) {
 	p := l.pool
-	line = p.Redact(line)
+	line = l.redactor.Replace(line)
 	p.mu.Lock()
 	l.stderr, p.stderr = keepLast(l.stderr, line, stderrTail), keepLast(p.stderr, line, keptStderr)
 	p.mu.Unlock()

@@ -9,6 +9,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 	"go.uber.org/zap"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
@@ -49,9 +50,9 @@ func (l *Link) Private(ctx context.Context, hello transport.Request) (*Link, err
 	return own, err
 }
 
-// userLink is one user's link. Its lock is a channel, so that a wait can be cancelled.
+// userLink is one user's link. Whoever has the turn may replace it.
 type userLink struct {
-	turn chan struct{}
+	turn *semaphore.Weighted
 	link *Link
 	// users counts those who hold or await the turn. Guarded by the pool's lock.
 	users int
@@ -62,7 +63,7 @@ func (p *Pool) forUser(ctx context.Context, req transport.Request, avoid *Link) 
 	r := p.run
 	slot := r.users[req.User]
 	if slot == nil {
-		slot = &userLink{turn: make(chan struct{}, 1)}
+		slot = &userLink{turn: semaphore.NewWeighted(1)}
 		r.users[req.User] = slot
 	}
 	if l := slot.link; l != nil && l.Live() && (l.proc != nil || l.inst.ready() || !p.anotherReady(l.inst)) {
@@ -85,12 +86,10 @@ func (p *Pool) forUser(ctx context.Context, req transport.Request, avoid *Link) 
 	if near.run != r {
 		return p.forUser(ctx, req, avoid)
 	}
-	select {
-	case slot.turn <- struct{}{}:
-		defer func() { <-slot.turn }()
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+	if err := slot.turn.Acquire(ctx, 1); err != nil {
+		return nil, err
 	}
+	defer slot.turn.Release(1)
 	if slot.link != stale {
 		return slot.link, nil
 	}

@@ -121,7 +121,7 @@ func (p *Pool) supervise(r *run, inst *instance) {
 		}
 
 		var delay time.Duration
-		if !errors.Is(err, errReplaced) {
+		if !errors.Is(err, errReplaced) || !served {
 			if failedBefore {
 				delay = delays.NextBackOff()
 			}
@@ -151,7 +151,11 @@ func (p *Pool) supervise(r *run, inst *instance) {
 				inst.tracker, inst.down, inst.restarting = healthcheck.Tracker{}, false, served
 			})
 			cfg.Logger.Info("restarting", zap.Int("instance", inst.index))
-			p.Emit(Event{Kind: Restarted, Instance: inst.index})
+			event := Event{Kind: Restarted, Instance: inst.index}
+			if !errors.Is(err, errReplaced) {
+				event.Reason = Diagnose(err).Reason
+			}
+			p.Emit(event)
 		}
 	}
 }

@@ -8,19 +8,21 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 )
 
-// Detail says how much a status holds.
+// Detail is a set of the parts that a status holds beyond its summary.
 type Detail int
 
-// The levels of detail.
+// The parts of a status. Brief is cheap enough for every health request.
 const (
-	// Brief has no lists, and is cheap enough for every health request.
-	Brief Detail = iota
-	// Instances adds the instances and the recent probes.
-	Instances
-	// Listed has the instances with their memory, but no recent probes.
-	Listed
-	// Full has all that, the tool names and stderr.
-	Full
+	Instances Detail = 1 << iota
+	// Memory is that of each of the instances.
+	Memory
+	Probes
+	// Names are those of the tools, and Stderr its last lines.
+	Names
+	Stderr
+
+	Brief Detail = 0
+	Full         = Instances | Memory | Probes | Names | Stderr
 )
 
 // Status is the pool's stored state. It sends no probe.
@@ -28,25 +30,25 @@ func (p *Pool) Status(detail Detail) healthcheck.Server {
 	p.mu.Lock()
 	s := p.summary()
 	var links []*Link
-	if detail > Brief {
+	if detail&Instances != 0 {
 		s.Instances, links = p.instances()
 	}
-	if detail == Instances || detail == Full {
+	if detail&Probes != 0 {
 		s.Probes = slices.Clone(p.probes)
 	}
-	if detail == Full {
+	if detail&Stderr != 0 {
 		s.Stderr = slices.Clone(p.stderr)
 	}
 	p.mu.Unlock()
 
 	if catalog := p.Catalog(); catalog != nil {
 		s.Tools, s.ToolsDigest = len(catalog.Names), catalog.Digest
-		if detail == Full {
+		if detail&Names != 0 {
 			s.ToolNames = catalog.Names
 		}
 	}
 	for i, l := range links {
-		if detail >= Listed && l != nil && l.proc != nil {
+		if detail&Memory != 0 && l != nil && l.proc != nil {
 			s.Instances[i].Memory = l.proc.Memory()
 		}
 	}
@@ -104,7 +106,7 @@ func (p *Pool) summary() healthcheck.Server {
 
 func (inst *instance) state() (healthcheck.State, healthcheck.Reason) {
 	switch {
-	case inst.tracker.Admitted() && inst.link != nil && inst.link.Version == "":
+	case inst.tracker.Admitted() && inst.link != nil && inst.link.Guarded():
 		return healthcheck.Running, healthcheck.AuthRequired
 	case inst.ready(), inst.tracker.Admitted() && inst.target.URL != "":
 		return healthcheck.Running, ""

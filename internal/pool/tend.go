@@ -20,14 +20,16 @@ func (p *Pool) tend(r *run) {
 		case <-r.ctx.Done():
 			return
 		}
-		p.releaseIdle(r)
+		if p.releaseIdle(r) {
+			cfg.Logger.Info("stopped by idle_stop until the next request")
+		}
 		if cfg.Spawn != nil && cfg.Spawn.MaxMemory > 0 {
 			p.limitMemory(cfg)
 		}
 	}
 }
 
-func (p *Pool) releaseIdle(r *run) {
+func (p *Pool) releaseIdle(r *run) (stopped bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	cfg, inUse := p.Config(), false
@@ -45,12 +47,13 @@ func (p *Pool) releaseIdle(r *run) {
 	// One that fails is not stopped: it would stay unhealthy, and get no request to start it.
 	if r == p.run && cfg.Spawn != nil && cfg.Spawn.IdleStop > 0 && !inUse && p.anotherReady(nil) {
 		if time.Since(p.lastUsed) >= cfg.Spawn.IdleStop {
-			cfg.Logger.Info("stopping until the next request", zap.Duration("idle_stop", cfg.Spawn.IdleStop))
 			p.enter(idle)
+			return true
 		}
 	} else if !p.anotherReady(nil) {
 		p.lastUsed = time.Now()
 	}
+	return false
 }
 
 func (p *Pool) limitMemory(cfg *Config) {

@@ -24,9 +24,6 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
-// Server is what an endpoint serves.
-type Server = transport.Server
-
 // Config is an endpoint's settings. Zero values take the documented defaults.
 type Config struct {
 	IDs            *IDs
@@ -58,16 +55,13 @@ type Outcome struct {
 	Detached bool
 }
 
-// KnownMethod reports whether the specification defines method.
-func KnownMethod(method string) bool { return wire.IsKnown(method) }
-
 // errEnding is the cause when a stream ends because its endpoint does.
 var errEnding = errors.New("the gateway is stopping")
 
-// Endpoint serves a [Server] over HTTP. It outlives any one config.
+// Endpoint serves a [transport.Server] over HTTP. It outlives any one config.
 type Endpoint struct {
 	name   string
-	server Server
+	server transport.Server
 	cfg    atomic.Pointer[Config]
 	ending context.Context
 	end    context.CancelCauseFunc
@@ -77,7 +71,7 @@ type Endpoint struct {
 }
 
 // NewEndpoint makes an endpoint whose session ids are good for name alone.
-func NewEndpoint(name string, server Server, cfg Config) *Endpoint {
+func NewEndpoint(name string, server transport.Server, cfg Config) *Endpoint {
 	e := &Endpoint{name: name, server: server, sessions: make(map[string]*session)}
 	e.ending, e.end = context.WithCancelCause(context.Background())
 	e.Configure(cfg)

@@ -55,7 +55,7 @@ func (v *visit) initialize(hello *wire.Message) {
 	s := v.newSession(id, v.User)
 	s.open(hello, false)
 	// No stream begins early, as the header must say whether there is a session.
-	a := v.call(ctx, s.conversation, transport.Request{Message: hello, Client: &s.client, Peer: s}, false)
+	a := v.call(ctx, s.conversation, v.request(s, hello), false)
 	if a.result == "ok" {
 		v.keep(s)
 		v.w.Header().Set(wire.HeaderSession, id)
@@ -131,9 +131,13 @@ func (v *visit) notify(s *session, m *wire.Message) error {
 	case m.Method == wire.MethodCancelled:
 		s.cancel(m)
 	case m.Method != wire.MethodInitialized: // each link has had its own
-		return s.conversation.Notify(v.r.Context(), transport.Request{Message: m, Client: &s.client, User: v.User})
+		return s.conversation.Notify(v.r.Context(), v.request(s, m))
 	}
 	return nil
+}
+
+func (v *visit) request(s *session, m *wire.Message) transport.Request {
+	return transport.Request{Message: m, Client: &s.client, User: v.User, Gone: v.r.Context().Done()}
 }
 
 // vouch has a server that does its own authentication check the credentials of
@@ -142,7 +146,7 @@ func (v *visit) vouch(s *session) error {
 	if !v.cfg.Load().ClientAuth {
 		return nil
 	}
-	_, err := s.conversation.Call(v.r.Context(), transport.Request{Message: wire.NewRequest(wire.MethodPing, "{}"), Client: &s.client})
+	_, err := s.conversation.Call(v.r.Context(), v.request(s, wire.NewRequest(wire.MethodPing, "{}")))
 	return err
 }
 

@@ -152,6 +152,7 @@ func (v *visit) respond(out *stream, a answer) {
 	if (a.status != http.StatusOK || json && a.reply != nil) && out.forgo() {
 		maps.Copy(v.w.Header(), a.header)
 		writeJSON(v.w, a.status, a.reply)
+		a.reply.Recycle()
 		return
 	}
 	out.finish(a.reply)

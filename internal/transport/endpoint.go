@@ -125,6 +125,14 @@ func statusError(resp *http.Response) *StatusError {
 	return &StatusError{Code: resp.StatusCode, Header: header}
 }
 
+// statusFailure is the error for a message that got a status in place of a reply.
+func statusFailure(resp *http.Response) error {
+	if resp.StatusCode >= http.StatusBadGateway && resp.StatusCode <= http.StatusGatewayTimeout {
+		return lost(statusError(resp)) // a proxy may have passed it on first
+	}
+	return statusError(resp)
+}
+
 func isEventStream(resp *http.Response) bool {
 	return resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), "text/event-stream")
 }

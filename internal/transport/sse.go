@@ -100,7 +100,7 @@ func (s *SSE) send(ctx context.Context, m Request) (func() bool, error) {
 		s.End(ErrSessionGone)
 		return nil, notSent(ErrSessionGone)
 	case resp.StatusCode/100 != 2:
-		return nil, statusError(resp)
+		return nil, statusFailure(resp)
 	}
 	return left, nil
 }

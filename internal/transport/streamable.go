@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,8 +10,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
@@ -108,7 +105,7 @@ func (s *Streamable) Notify(ctx context.Context, note Request) error {
 		return err
 	}
 	if resp.StatusCode/100 != 2 {
-		_, err = s.refusal(resp, "")
+		_, err = s.refusal(ctx, note, resp)
 		return err
 	}
 	discard(resp)
@@ -175,7 +172,7 @@ func (s *Streamable) exchange(ctx context.Context, end func(), req Request, id s
 	}
 	defer end()
 	if resp.StatusCode != http.StatusOK {
-		return s.refusal(resp, id)
+		return s.refusal(ctx, req, resp)
 	}
 	body, err := wire.ReadBody(resp.Body, resp.ContentLength, s.MaxMessage)
 	_ = resp.Body.Close()
@@ -197,25 +194,37 @@ func readFailure(err error) error {
 }
 
 // refusal reads an answer whose status is not a success.
-func (s *Streamable) refusal(resp *http.Response, id string) (*wire.Message, error) {
+func (s *Streamable) refusal(ctx context.Context, req Request, resp *http.Response) (*wire.Message, error) {
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10)) // the status says enough without it
 	_ = resp.Body.Close()
-	reply, err := wire.Parse(body)
-	isError := err == nil && reply.Err() != nil
-
-	// The specification says 404, but the TypeScript SDK's examples send 400.
-	forgotten := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusBadRequest &&
-		(bytes.Contains(bytes.ToLower(body), []byte("session")) || bytes.Contains(body, []byte("not initialized")))
-	aboutTheCall := isError && reply.ID == id &&
-		(resp.StatusCode == http.StatusBadRequest || reply.Err().Code == jsonrpc.CodeMethodNotFound)
-	switch code := resp.StatusCode; {
-	case forgotten && !aboutTheCall && s.session.Load().id != nil:
-		s.cancel(ErrSessionGone)
-		return nil, notSent(ErrSessionGone)
-	case code == http.StatusBadGateway, code == http.StatusServiceUnavailable, code == http.StatusGatewayTimeout:
-		return nil, lost(statusError(resp))
-	case isError && id != "" && code != http.StatusMethodNotAllowed && code != http.StatusUnauthorized && code != http.StatusForbidden && code != http.StatusTooManyRequests:
+	switch resp.StatusCode {
+	case http.StatusBadRequest, http.StatusNotFound:
+		if s.forgotten(ctx, req) {
+			s.cancel(ErrSessionGone)
+			return nil, notSent(ErrSessionGone)
+		}
+	case http.StatusUnauthorized, http.StatusForbidden, http.StatusMethodNotAllowed, http.StatusTooManyRequests,
+		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return nil, statusFailure(resp)
+	}
+	if reply, err := wire.Parse(body); err == nil && reply.Err() != nil && req.IsRequest() {
 		return reply, nil
 	}
-	return nil, statusError(resp)
+	return nil, statusFailure(resp)
+}
+
+// forgotten reports whether a 400 or 404 to req means that the server has lost
+// our session. The specification says 404, but many send 400, and either may be
+// about req alone. So a plain ping decides.
+func (s *Streamable) forgotten(ctx context.Context, req Request) bool {
+	if s.session.Load().id == nil || req.Method == wire.MethodInitialize {
+		return false
+	}
+	id := strconv.FormatUint(s.lastID.Add(1), 10)
+	resp, err := s.post(ctx, req.Derive(wire.NewRequest(wire.MethodPing, "{}").Relabel(id, "")))
+	if err != nil {
+		return errors.Is(err, ErrSessionGone)
+	}
+	discard(resp)
+	return resp.StatusCode == http.StatusBadRequest || resp.StatusCode == http.StatusNotFound
 }

@@ -18,7 +18,8 @@ import (
 // they like, and get their own back.
 type Conn interface {
 	// Call sends a request and returns its reply. What the server says about
-	// it meanwhile goes to req.Peer. Ending ctx cancels the request.
+	// it meanwhile goes to req.Peer. Ending ctx cancels the request. The reply
+	// is the caller's alone.
 	Call(ctx context.Context, req Request) (*wire.Message, error)
 	// Notify sends a notification.
 	Notify(ctx context.Context, note Request) error
@@ -53,6 +54,20 @@ func (r Request) With(m *wire.Message) Request {
 	r.Message = m
 	return r
 }
+
+// Derive is a request that the gateway makes on the caller's behalf. The caller
+// hears nothing of it.
+func (r Request) Derive(m *wire.Message) Request {
+	r.Message, r.Peer = m, nil
+	return r
+}
+
+// Unawaited is the Gone of a request that no client waits for.
+var Unawaited = func() <-chan struct{} {
+	gone := make(chan struct{})
+	close(gone)
+	return gone
+}()
 
 // Client is a legacy client's session.
 type Client struct {
@@ -116,6 +131,9 @@ func (e *StatusError) Error() string {
 func Refusal(question *wire.Message, why string) *wire.Error {
 	return wire.Errorf(jsonrpc.CodeMethodNotFound, "%s is not available: %s", question.Method, why)
 }
+
+// Deaf is a Peer that drops notifications, and refuses requests.
+var Deaf Peer = Telling(func(*wire.Message) {})
 
 // Telling is a Peer that takes notifications, and refuses requests.
 type Telling func(*wire.Message)

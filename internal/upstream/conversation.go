@@ -10,14 +10,18 @@ import (
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
-// maxSubscriptions bounds what one session can make us remember.
-const maxSubscriptions = 1024
+// These bound what one session can make us remember.
+const (
+	maxSubscriptions = 1024
+	maxURI           = 8 << 10
+)
 
 var (
 	errClosed = wire.Errorf(jsonrpc.CodeInvalidRequest, "the session has ended")
@@ -30,7 +34,7 @@ type conversation struct {
 	u      *Upstream
 	client *transport.Client
 	// turn is held while a seat is being found.
-	turn chan struct{}
+	turn *semaphore.Weighted
 
 	mu     sync.Mutex
 	seat   *seat
@@ -50,7 +54,7 @@ type conversation struct {
 // Open implements [transport.Server].
 func (u *Upstream) Open(client *transport.Client) transport.Conversation {
 	u.sessions.Add(1)
-	return &conversation{u: u, client: client, turn: make(chan struct{}, 1)}
+	return &conversation{u: u, client: client, turn: semaphore.NewWeighted(1)}
 }
 
 // Call implements [transport.Conn].
@@ -104,8 +108,8 @@ func (c *conversation) checkRoom(req *wire.Message) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.replay) >= maxSubscriptions {
-		return wire.Errorf(jsonrpc.CodeInvalidParams, "a session may have %d subscriptions; unsubscribe from some", maxSubscriptions)
+	if len(c.replay) >= maxSubscriptions || len(req.Name) > maxURI {
+		return wire.Errorf(jsonrpc.CodeInvalidParams, "a session may have %d subscriptions, to URIs of up to %d bytes", maxSubscriptions, maxURI)
 	}
 	return nil
 }
@@ -117,15 +121,19 @@ func (c *conversation) remember(req, reply *wire.Message) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	forget := func(method string) {
-		c.replay = slices.DeleteFunc(c.replay, func(m *wire.Message) bool { return m.Method == method && m.Name == req.Name })
+	// Only the one parameter is kept, as the rest may be of any size.
+	set := func(method, name string, on bool) {
+		m := wire.NewRequest(method, wire.Object(wire.Member(name, wire.Quote(req.Param(name).Str))))
+		c.replay = slices.DeleteFunc(c.replay, func(old *wire.Message) bool { return old.Method == method && old.Name == m.Name })
+		if on {
+			c.replay = append(c.replay, m)
+		}
 	}
 	switch req.Method {
-	case wire.MethodSetLevel, wire.MethodSubscribe:
-		forget(req.Method)
-		c.replay = append(c.replay, req)
-	case wire.MethodUnsubscribe:
-		forget(wire.MethodSubscribe)
+	case wire.MethodSetLevel:
+		set(wire.MethodSetLevel, "level", true)
+	case wire.MethodSubscribe, wire.MethodUnsubscribe:
+		set(wire.MethodSubscribe, "uri", req.Method == wire.MethodSubscribe)
 	}
 	for i, list := range wire.Lists {
 		if req.Method == list.Method && !req.Param("cursor").Exists() {

@@ -63,7 +63,7 @@ func (u *Upstream) callModern(ctx context.Context, req transport.Request) (*wire
 			return nil, link, err
 		}
 		switch cfg := u.Config(); {
-		case link.Modern() || link.Version == "":
+		case link.Modern() || link.Guarded():
 			reply, err = u.tasks.Call(ctx, link, req)
 		case cfg.Isolation == pool.PerSession:
 			err = LegacyOnly(cfg.Name)
@@ -105,9 +105,10 @@ func (u *Upstream) announceTools(peer transport.Peer) (stop func()) {
 
 // Notify passes on a modern client's notification, if the server is modern too.
 func (u *Upstream) Notify(ctx context.Context, note transport.Request) error {
+	note = u.withHeader(ctx, note)
 	link, err := u.Lease(ctx, note, nil)
 	if err == nil && link.Modern() {
-		err = link.Notify(ctx, u.withHeader(ctx, note))
+		err = link.Notify(ctx, note)
 	}
 	return u.explain(ctx, note.Message, err)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"slices"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	"go.uber.org/zap"
@@ -17,6 +18,9 @@ import (
 
 // maxMoves bounds how often a request that has not run is sent on to another link.
 const maxMoves = 8
+
+// clientFaults are the statuses that a server's client needs to see as they are.
+var clientFaults = []int{http.StatusBadRequest, http.StatusRequestEntityTooLarge, http.StatusTooManyRequests}
 
 // attempt makes one try at a call, on any link but avoid if it can. It says
 // which link it used.
@@ -83,15 +87,13 @@ func (u *Upstream) explain(ctx context.Context, req *wire.Message, err error) er
 		f = fault(http.StatusOK, reason, "failed before it answered ("+string(reason)+")"+mayHaveRun)
 	case isLarge:
 		f = fault(http.StatusOK, healthcheck.BadResponse, "answered, but "+large.Error())
-	case hasStatus && (status.Code == http.StatusTooManyRequests || status.Code == http.StatusRequestEntityTooLarge):
+	case hasStatus && slices.Contains(clientFaults, status.Code):
 		f = fault(status.Code, healthcheck.BadResponse, "refused the request: "+status.Error())
 		f.Header = http.Header{"Retry-After": status.Header["Retry-After"]}
 	case hasStatus && cfg.Dial != nil && cfg.Dial.ClientAuth && pool.Diagnose(err).Reason == healthcheck.AuthRequired:
 		f = fault(status.Code, healthcheck.AuthRequired, "refused the credentials")
 		f.Header = status.Header
 		return f
-	case hasStatus && status.Code == http.StatusBadRequest && cfg.Dial != nil && cfg.Dial.ClientAuth:
-		f = fault(status.Code, healthcheck.BadResponse, "refused the request") // a client may fall back on this
 	case isRefusal:
 		return refusal
 	default:

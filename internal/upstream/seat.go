@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
-	"net/http"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -43,7 +42,7 @@ func (s *seat) leave() {
 // greeting is the answer to the client's initialize request.
 func (s *seat) greeting(ctx context.Context, hello transport.Request) (*wire.Message, *pool.Link, error) {
 	if s.member == nil {
-		return s.link.Reply.Relabel(hello.ID, ""), s.link, nil
+		return wire.NewResult(hello.ID, string(s.link.Reply.Result())), s.link, nil
 	}
 	reply, err := s.member.Call(ctx, hello)
 	return reply, s.link, err
@@ -72,12 +71,10 @@ func (c *conversation) seatFor(ctx context.Context, req transport.Request, avoid
 		return &seat{link: link, conn: visitor, member: visitor}, nil
 	}
 
-	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+	if err := c.turn.Acquire(ctx, 1); err != nil {
+		return nil, err
 	}
+	defer c.turn.Release(1)
 	if old = current(); old.usable() {
 		return old, nil
 	}
@@ -96,7 +93,7 @@ func (c *conversation) seatFor(ctx context.Context, req transport.Request, avoid
 		c.u.Config().Logger.Info("session rebuilt; any state that the server held in memory for it is lost", zap.String("user", c.client.User))
 	}
 	if req.Method != wire.MethodInitialize {
-		go c.compareLists(s, req.Header, old == nil && c.client.Restored)
+		go c.compareLists(s, old == nil && c.client.Restored)
 	}
 	return s, nil
 }
@@ -107,7 +104,8 @@ func (c *conversation) takeSeat(ctx context.Context, req transport.Request, avoi
 		return nil, err
 	}
 	if c.u.Config().Isolation == pool.PerSession {
-		hello := transport.Request{Message: c.client.Hello, Client: c.client, Peer: c.client.Peer, User: req.User, Header: req.Header}
+		hello := req.Derive(c.client.Hello)
+		hello.Peer = c.client.Peer
 		own, err := link.Private(ctx, hello)
 		if !errors.Is(err, pool.ErrModernOnly) {
 			if errors.Is(err, transport.ErrLost) {
@@ -126,7 +124,7 @@ func (c *conversation) settle(ctx context.Context, req transport.Request, s *sea
 	replay := slices.Clone(c.replay)
 	c.mu.Unlock()
 	for _, m := range replay {
-		_, err := s.conn.Call(ctx, transport.Request{Message: m, Client: c.client, User: req.User, Header: req.Header})
+		_, err := s.conn.Call(ctx, req.Derive(m))
 		// What the server now refuses is no reason to lose the rest.
 		if _, refused := errors.AsType[*wire.Error](err); err != nil && !refused {
 			return errors.Join(transport.ErrNotSent, err)
@@ -144,21 +142,28 @@ func (c *conversation) settle(ctx context.Context, req transport.Request, s *sea
 
 // compareLists tells the client of each list that is not as it last saw it. Of
 // a restored session nothing is known, so it is told of all.
-func (c *conversation) compareLists(s *seat, header http.Header, restored bool) {
+func (c *conversation) compareLists(s *seat, restored bool) {
 	c.mu.Lock()
 	seen := c.seen
 	c.mu.Unlock()
 	for i, list := range wire.Lists {
 		changed := restored && s.link.Offers(list.Capability)
 		if seen[i] != 0 {
-			req := wire.NewRequest(list.Method, "{}")
-			reply, err := s.conn.Call(s.link.Context(), transport.Request{Message: req, Client: c.client, Header: header})
-			changed = err == nil && maphash.Bytes(listSeed, c.u.filterTools(req, reply).Result()) != seen[i]
+			req := c.background(wire.NewRequest(list.Method, "{}"))
+			reply, err := s.conn.Call(s.link.Context(), req)
+			changed = err == nil && maphash.Bytes(listSeed, c.u.filterTools(req.Message, reply).Result()) != seen[i]
 		}
 		if changed {
 			c.client.Peer.Tell(list.Notification())
 		}
 	}
+}
+
+// background is a request for the session that its client did not make.
+func (c *conversation) background(m *wire.Message) transport.Request {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return transport.Request{Message: m, Client: c.client, User: c.client.User, Header: c.header, Gone: transport.Unawaited}
 }
 
 // attend keeps the seat held, and replaces it when it goes, for as long as the
@@ -197,10 +202,7 @@ func (c *conversation) reseat(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		c.mu.Lock()
-		req := transport.Request{Message: new(wire.Message), User: c.client.User, Header: c.header}
-		c.mu.Unlock()
-		if _, err := c.seatFor(ctx, req, nil); err == nil {
+		if _, err := c.seatFor(ctx, c.background(new(wire.Message)), nil); err == nil {
 			return
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -55,7 +54,7 @@ func ReadLine(r *bufio.Reader, limit int) ([]byte, error) {
 	if line = bytes.TrimSuffix(bytes.TrimSuffix(chunk, []byte("\n")), []byte("\r")); len(line) > limit {
 		return nil, tooLarge(line, line, limit)
 	}
-	return bytes.Clone(line), nil
+	return clone(line), nil
 }
 
 func skipLine(r *bufio.Reader, head []byte, limit int) error {
@@ -158,14 +157,4 @@ func ReadBody(body io.Reader, length int64, limit int) ([]byte, error) {
 		return nil, &TooLargeError{Limit: limit}
 	}
 	return bytes.Clone(buffer.Bytes()), nil
-}
-
-// buffers gather large messages, which then cost one allocation of the right size.
-var buffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
-
-func getBuffer() *bytes.Buffer { return buffers.Get().(*bytes.Buffer) }
-
-func putBuffer(b *bytes.Buffer) {
-	b.Reset()
-	buffers.Put(b)
 }
