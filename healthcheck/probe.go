@@ -62,7 +62,16 @@ func Pages(ctx context.Context, call Caller, list wire.List, each func(item gjso
 		if refusal := reply.Err(); refusal != nil {
 			return Failf(BadResponse, "%s failed: %w", list.Method, refusal)
 		}
-		items := reply.Field(list.Items)
+		var items, cursor gjson.Result
+		for name, value := range gjson.ParseBytes(reply.Result()).ForEach {
+			switch name.Str {
+			case list.Items:
+				items = value
+			case "nextCursor":
+				cursor = value
+			}
+		}
+		reply.Recycle()
 		if !items.IsArray() && items.Raw != "null" {
 			return Failf(BadResponse, "the result of %s has no %q array", list.Method, list.Items)
 		}
@@ -71,7 +80,6 @@ func Pages(ctx context.Context, call Caller, list wire.List, each func(item gjso
 				each(item)
 			}
 		}
-		cursor := reply.Field("nextCursor")
 		if cursor.Str == "" {
 			return nil
 		}

@@ -24,10 +24,12 @@ func Port(t testing.TB) int {
 			continue
 		}
 		t.Cleanup(func() { _ = twin.Close() })
-		if l, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
-			_ = l.Close()
+		// Not by listening: a child that is forked meanwhile would keep the port for a moment.
+		conn, err := net.Dial("tcp", fmt.Sprintf("127.0.0.1:%d", port))
+		if err != nil {
 			return port
 		}
+		_ = conn.Close()
 	}
 	t.Fatal("found no free port")
 	return 0

@@ -43,38 +43,34 @@ func (v view) list(ctx context.Context, req transport.Request, list wire.List) (
 			size += len(item) + len(o.server) + len(separator) + 1
 		}
 	}
-	var out strings.Builder
-	out.Grow(size + 64)
-	out.WriteString(`{"` + list.Items + `":[`)
-	comma, seen := "", make(map[string]bool)
+	reply := wire.NewResult(req.ID, "{}")
+	if req.Client == nil {
+		reply = bridge.Modernize(req.Method, reply)
+	}
+	others := wire.Members(reply.Result(), nil)
+	return reply.RewriteResult(size+len(list.Items)+len(`,"":[]`), func(out []byte) []byte {
+		out = wire.AppendNext(append(append(out, '{'), others...), wire.Member(list.Items, "["))
+		return append(appendItems(out, list, offerings), "]}"...)
+	}), nil
+}
+
+// appendItems gives tools and prompts their merged names, and each URI to the
+// first server that offers it.
+func appendItems(out []byte, list wire.List, offerings []offering) []byte {
+	seen := make(map[string]bool)
 	for _, o := range offerings {
 		prefix := strings.TrimSuffix(wire.Quote(o.server+separator), `"`)
 		for _, item := range o.items {
 			if list.Capability == wire.Resources.Capability {
-				// The first server to offer a URI has it.
 				if uri := address(item); !seen[uri] {
-					seen[uri] = true
-					write(&out, comma, item)
-					comma = ","
+					seen[uri], out = true, wire.AppendNext(out, item)
 				}
 			} else if name := gjson.Get(item, "name"); name.Type == gjson.String {
-				write(&out, comma, item[:name.Index], prefix, item[name.Index+1:])
-				comma = ","
+				out = append(append(wire.AppendNext(out, item[:name.Index]), prefix...), item[name.Index+1:]...)
 			}
 		}
 	}
-	out.WriteString("]}")
-	reply := wire.NewResult(req.ID, out.String())
-	if req.Client == nil {
-		reply = bridge.Modernize(req.Method, reply)
-	}
-	return reply, nil
-}
-
-func write(out *strings.Builder, pieces ...string) {
-	for _, piece := range pieces {
-		out.WriteString(piece)
-	}
+	return out
 }
 
 // address is the URI of a resource, or the URI template of a template.

@@ -112,6 +112,13 @@ func (x *mux) register(c *call) string {
 	return id
 }
 
+// busy reports whether several calls are in flight.
+func (x *mux) busy() bool {
+	x.callsMu.Lock()
+	defer x.callsMu.Unlock()
+	return len(x.calls) > 1
+}
+
 // take forgets a call, and returns it if it was still known.
 func (x *mux) take(id string) *call {
 	x.callsMu.Lock()

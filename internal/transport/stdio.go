@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"io"
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -83,6 +84,9 @@ func (s *Stdio) write(stdin io.Writer) {
 		case l = <-s.queue:
 		case <-s.ctx.Done():
 			return
+		}
+		if s.busy() {
+			runtime.Gosched() // so that handlers which are ready queue theirs too
 		}
 		w := writers.Get().(*bufio.Writer)
 		w.Reset(out)

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"bytes"
 	"fmt"
 	"path"
 	"slices"
@@ -70,13 +71,14 @@ func unknownTool(req *wire.Message) error {
 	return wire.Errorf(jsonrpc.CodeInvalidParams, "unknown tool %.200q", req.Name)
 }
 
-// filterTools takes from a page of tools those that policy hides, and under
+// filterTools uses up reply. It takes from a page of tools those that policy hides, and under
 // pin_tools any whose definition is not the pinned one.
 func (u *Upstream) filterTools(req, reply *wire.Message) *wire.Message {
 	cfg := u.cfg.Load()
-	if req.Method != wire.MethodListTools || !cfg.restrictsTools() {
+	if req.Method != wire.MethodListTools || !cfg.restrictsTools() || !bytes.HasPrefix(reply.Result(), []byte("{")) {
 		return reply
 	}
+	defer reply.Recycle()
 	pinned, drifted := u.Pinned(), false
 	reply = reply.Filter(wire.Tools.Items, func(tool gjson.Result) bool {
 		name := tool.Get("name").Str

@@ -149,35 +149,57 @@ func (m *Message) Filter(array string, keep func(item gjson.Result) bool) *Messa
 	if !isKind(m.Result(), '{') {
 		return m
 	}
-	var members []string
-	for name, value := range gjson.ParseBytes(m.Result()).ForEach {
-		if strings.EqualFold(name.Str, array) && value.IsArray() {
-			var kept []string
+	return m.RewriteResult(0, func(out []byte) []byte {
+		out = append(out, '{')
+		for name, value := range gjson.ParseBytes(m.Result()).ForEach {
+			out = append(AppendNext(out, name.Raw), ':')
+			if !strings.EqualFold(name.Str, array) || !value.IsArray() {
+				out = append(out, value.Raw...)
+				continue
+			}
+			out = append(out, '[')
 			for _, item := range value.ForEach {
 				if keep(item) {
-					kept = append(kept, item.Raw)
+					out = AppendNext(out, item.Raw)
 				}
 			}
-			value.Raw = "[" + strings.Join(kept, ",") + "]"
+			out = append(out, ']')
 		}
-		members = append(members, name.Raw+":"+value.Raw)
-	}
-	return NewResult(m.ID, Object(members...))
+		return append(out, '}')
+	})
 }
 
-// ExtendResult is the reply with members, as JSON text, put first in its
-// result. It does not scan the result again, which may be large.
+// AppendNext appends text to an open object or array, after a comma if one is due.
+func AppendNext(out []byte, text string) []byte {
+	if last := out[len(out)-1]; last != '{' && last != '[' {
+		out = append(out, ',')
+	}
+	return append(out, text...)
+}
+
+// ExtendResult is the reply with members, as JSON text, put first in its result.
 func (m *Message) ExtendResult(members string) *Message {
 	result := m.Result()
 	if !isKind(result, '{') || members == "" {
 		return m
 	}
 	members = leading(members, result)
+	return m.RewriteResult(len(members), func(out []byte) []byte {
+		return append(append(append(out, '{'), members...), result[1:]...)
+	})
+}
+
+// RewriteResult is the reply with the result that write appends, which may be
+// longer by growth. It does not scan that again, as it may be large.
+func (m *Message) RewriteResult(growth int, write func(out []byte) []byte) *Message {
 	c := *m
-	c.raw = slices.Concat(m.raw[:m.result.start+1], []byte(members), m.raw[m.result.start+1:])
-	c.result.end += len(members)
-	if c.id.start > c.result.start {
-		c.id = span{c.id.start + len(members), c.id.end + len(members)}
+	c.raw = write(append(allocate(len(m.raw)+growth), m.raw[:m.result.start]...))
+	c.result.end = len(c.raw)
+	c.raw = append(c.raw, m.raw[m.result.end:]...)
+	for _, s := range [...]*span{&c.id, &c.token, &c.fault} {
+		if shift := c.result.end - m.result.end; s.start > c.result.start {
+			*s = span{s.start + shift, s.end + shift}
+		}
 	}
 	return &c
 }

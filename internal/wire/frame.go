@@ -54,7 +54,7 @@ func ReadLine(r *bufio.Reader, limit int) ([]byte, error) {
 	if line = bytes.TrimSuffix(bytes.TrimSuffix(chunk, []byte("\n")), []byte("\r")); len(line) > limit {
 		return nil, tooLarge(line, line, limit)
 	}
-	return clone(line), nil
+	return append(allocate(len(line)), line...), nil
 }
 
 func skipLine(r *bufio.Reader, head []byte, limit int) error {

@@ -26,22 +26,22 @@ func putBuffer(b *bytes.Buffer) {
 	buffers.Put(b)
 }
 
-// clone copies text, into the memory of a recycled message if there is one.
-func clone(text []byte) []byte {
-	if len(text) < smallest {
-		return bytes.Clone(text)
+// allocate is an empty slice with room for size bytes: a recycled message's, if there is one.
+func allocate(size int) []byte {
+	if size < smallest {
+		return make([]byte, 0, size)
 	}
-	class := bits.Len(uint(len(text) - 1))
+	class := bits.Len(uint(size - 1))
 	if used, ok := spare[class].Get().(*[]byte); ok {
-		return append((*used)[:0], text...)
+		return (*used)[:0]
 	}
-	return append(make([]byte, 0, 1<<class), text...)
+	return make([]byte, 0, 1<<class)
 }
 
 // Recycle lets later messages use this one's memory. Neither it nor any
 // relabelled copy of it may be used again.
 func (m *Message) Recycle() {
-	if raw := m.raw; cap(raw) >= smallest {
-		spare[bits.Len(uint(cap(raw)))-1].Put(&raw)
+	if cap(m.raw) >= smallest {
+		spare[bits.Len(uint(cap(m.raw)))-1].Put(new(m.raw))
 	}
 }

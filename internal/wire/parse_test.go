@@ -5,10 +5,13 @@ import (
 	"encoding/json"
 	"errors"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	"github.com/tidwall/gjson"
 )
 
 func mustParse(t *testing.T, text string) *Message {
@@ -116,6 +119,7 @@ func FuzzSplice(f *testing.F) {
 	f.Add(`{"jsonrpc":"2.0","id":1,"method":"x","params":null}`)
 	f.Add(`{"jsonrpc":"2.0","id":1,"method":"x","p\u0061rams":{"_m\u0065ta":{"a":1}}}`)
 	f.Add(`{"jsonrpc":"2.0","id":null,"error":{"code":-1,"message":"m","data":[]}}`)
+	f.Add(`{"result":{"items":[ "a", {"b":[]} , 1,"c"],"next":"x"},"jsonrpc":"2.0","id":7}`)
 	f.Add(`[{"jsonrpc":"2.0","method":"x"},1]`)
 	f.Fuzz(func(t *testing.T, text string) {
 		if elements, ok := SplitBatch([]byte(text)); ok {
@@ -158,6 +162,11 @@ func FuzzSplice(f *testing.F) {
 		m = m.Relabel(`"ID"`, `"TOKEN"`)
 		check(m)
 		if result, ok := want["result"].(map[string]any); ok && !strings.Contains(text, "added") {
+			if items, ok := result["items"].([]any); ok && strings.Count(strings.ToLower(text), "items") == 1 && !strings.Contains(text, `\u`) && utf8.RuneCountInString(text) == len(text) {
+				result["items"] = slices.DeleteFunc(items, func(item any) bool { _, isText := item.(string); return isText })
+				m = m.Filter("items", func(item gjson.Result) bool { return item.Type != gjson.String })
+				check(m)
+			}
 			result["added"] = true
 			check(m.ExtendResult(`"added":true`))
 		} else if !m.IsReply() {
