@@ -51,24 +51,32 @@ func TestUnknownMethodDoesNotEndASharedUpstreamSession(t *testing.T) {
 
 func TestServerThatGuardsAllButTheHandshakeIsLeftInPeace(t *testing.T) {
 	t.Parallel()
-	server := testserver.NewRawHTTP(options{})
-	rec := &recorder{next: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("Authorization") == "" && peek(r).Method != "initialize" {
-			w.WriteHeader(http.StatusUnauthorized)
-			return
-		}
-		server.ServeHTTP(w, r)
-	})}
-	g := launch(t, "url "+caddytest.Serve(t, rec).URL, "auth upstream", noProbes)
-	g.waitHealth(http.StatusOK, healthcheck.AuthRequired)
-	const checks, perProbe = 3, 5
-	for range checks {
-		same(t, "status after a check", adminAct(g, "check").Status, healthcheck.Running)
+	for name, open := range map[string][]string{
+		"initialize":      {"initialize"},
+		"whole handshake": {"initialize", "notifications/initialized"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			server := testserver.NewRawHTTP(options{})
+			rec := &recorder{next: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				if r.Header.Get("Authorization") == "" && !slices.Contains(open, peek(r).Method) {
+					w.WriteHeader(http.StatusUnauthorized)
+					return
+				}
+				server.ServeHTTP(w, r)
+			})}
+			g := launch(t, "url "+caddytest.Serve(t, rec).URL, "auth upstream", noProbes)
+			caddytest.Eventually(t, "health 200", func() bool { return g.Get("/healthz").Status == http.StatusOK })
+			const checks, perProbe = 3, 5
+			for range checks {
+				same(t, "status after a check", adminAct(g, "check").Status, healthcheck.Running)
+			}
+			if got, most := len(rec.seen()), perProbe*(1+checks); got > most {
+				t.Errorf("got %d requests, want at most %d", got, most)
+			}
+			ask(t, as("alice", &caddytest.Client{URL: g.endpoint}).Connect(t))
+		})
 	}
-	if got, most := len(rec.seen()), perProbe*(1+checks); got > most {
-		t.Errorf("got %d requests, want at most %d", got, most)
-	}
-	ask(t, as("alice", &caddytest.Client{URL: g.endpoint}).Connect(t))
 }
 
 func TestChecksStillCountWhenProbesAreRefused(t *testing.T) {
