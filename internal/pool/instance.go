@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -29,6 +30,8 @@ type instance struct {
 	ctx    context.Context
 	stop   context.CancelCauseFunc
 	prod   chan struct{}
+	// excused says that the last probe got a 401 which it had to expect.
+	excused atomic.Bool
 
 	// Guarded by the pool's lock.
 	role    string

@@ -16,7 +16,8 @@ func (p *Pool) probe(l *Link, cfg *Config, limit time.Duration) error {
 	ctx, cancel := context.WithTimeoutCause(l.ctx, limit, timeout("no answer to a probe within health_timeout", cfg.Health.Timeout))
 	defer cancel()
 	err := p.probeMCP(ctx, l, cfg)
-	if p.excuses(err) {
+	excused := p.excuses(err)
+	if l.inst.excused.Store(excused); excused {
 		if err = nil; len(cfg.Health.Tools) > 0 || cfg.Health.CallTool != "" || cfg.Health.Pin != "" {
 			err = healthcheck.Failf(healthcheck.AuthRequired, "the server answers probes with HTTP 401, "+
 				"so health_tools, health_call and pin_tools cannot be checked; give probes credentials with header_up, or drop those options")

@@ -106,7 +106,7 @@ func (p *Pool) summary() healthcheck.Server {
 
 func (inst *instance) state() (healthcheck.State, healthcheck.Reason) {
 	switch {
-	case inst.tracker.Admitted() && inst.link != nil && inst.link.Guarded():
+	case inst.tracker.Admitted() && inst.excused.Load():
 		return healthcheck.Running, healthcheck.AuthRequired
 	case inst.ready(), inst.tracker.Admitted() && inst.target.URL != "":
 		return healthcheck.Running, ""
