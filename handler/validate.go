@@ -16,6 +16,7 @@ import (
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
 var digestForm = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
@@ -61,6 +62,9 @@ func (o *Options) CheckValues() error {
 		if name, _, assigns := strings.Cut(key, "="); assigns || name == "" {
 			fail("a variable's name (%q) cannot be empty or hold =; write `env KEY value`", name)
 		}
+	}
+	if o.MaxMessage > wire.MaxSize {
+		fail("max_message cannot be more than 1GiB; lower it")
 	}
 	for field := range o.HeaderUp {
 		if name, _, _ := strings.Cut(field, ":"); !httpguts.ValidHeaderFieldName(field) {

@@ -123,7 +123,11 @@ func restore(reply *wire.Message, req Request) *wire.Message {
 	if req.Method == wire.MethodListen && len(reply.Result()) > 0 {
 		reply = reply.Set("result."+SubscriptionPath, req.ID)
 	}
-	return reply.Relabel(req.ID, "")
+	if reply.ID == "" {
+		return wire.NewError(req.ID, reply.Err()) // an HTTP refusal need not have one
+	}
+	reply.ID = req.ID // in place, as nobody else has seen it
+	return reply
 }
 
 // Cancelled is a context's cause when a client has withdrawn its request.

@@ -194,7 +194,7 @@ func (m *Message) ExtendResult(members string) *Message {
 func (m *Message) RewriteResult(growth int, write func(out []byte) []byte) *Message {
 	c := *m
 	c.raw = write(append(allocate(len(m.raw)+growth), m.raw[:m.result.start]...))
-	c.result.end = len(c.raw)
+	c.result.end = int32(len(c.raw))
 	c.raw = append(c.raw, m.raw[m.result.end:]...)
 	for _, s := range [...]*span{&c.id, &c.token, &c.fault} {
 		if shift := c.result.end - m.result.end; s.start > c.result.start {

@@ -10,7 +10,7 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// Message is one JSON-RPC message on one line. It is never changed once made.
+// Message is one JSON-RPC message on one line. It is never changed once shared.
 type Message struct {
 	// ID and Token are JSON text, or empty. Token is the progress token of a
 	// request or of a progress notification.
@@ -33,7 +33,10 @@ type Message struct {
 	requestState, inputResponses           span
 }
 
-type span struct{ start, end int }
+// MaxSize is the most that a message may be, so that a span is small.
+const MaxSize = 1 << 30
+
+type span struct{ start, end int32 }
 
 func (s span) present() bool { return s.end > 0 }
 

@@ -113,7 +113,7 @@ func (s *scanner) value() span {
 		if value, s.err = s.dec.ReadValue(); s.err != nil {
 			return span{}
 		}
-		return span{s.offset() - len(value), s.offset()}
+		return span{s.offset() - int32(len(value)), s.offset()}
 	}
 	depth := s.dec.StackDepth()
 	s.token()
@@ -144,7 +144,7 @@ func (s *scanner) finish() {
 	}
 }
 
-func (s *scanner) offset() int { return int(s.dec.InputOffset()) }
+func (s *scanner) offset() int32 { return int32(s.dec.InputOffset()) }
 
 func (s *scanner) refuse(fault string) {
 	if s.fault == "" {
