@@ -3,6 +3,7 @@ package healthcheck
 import (
 	"context"
 	"errors"
+	"flag"
 	"reflect"
 	"slices"
 	"testing"
@@ -11,6 +12,9 @@ import (
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
+
+// Every run makes the same draws, unless -rapid.seed says otherwise.
+func init() { _ = flag.Set("rapid.seed", "1") }
 
 func TestTrackerFollowsRunsOfProbes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {

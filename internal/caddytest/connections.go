@@ -42,7 +42,7 @@ func (byHost) RoundTrip(req *http.Request) (*http.Response, error) {
 	h := hostAt(req.URL.Host)
 	for tries := 1; ; tries++ {
 		resp, err := h.transport.RoundTrip(req)
-		if err == nil || req.Context().Err() != nil || h.reloads.Load() == 0 || tries == 10 {
+		if err == nil || req.Context().Err() != nil || h.reloads.Load() == 0 || h.transport.Protocols != nil || tries == 10 {
 			return resp, err
 		}
 		h.resent.Add(1)
@@ -53,6 +53,16 @@ func (byHost) RoundTrip(req *http.Request) (*http.Response, error) {
 }
 
 func (c *Caddy) site() *host { return hostAt(strings.TrimPrefix(c.URL, "http://")) }
+
+// UseHTTP2 has [HTTP] speak HTTP/2 to the site, and never send a request again.
+// Call it before Run.
+func (c *Caddy) UseHTTP2() {
+	c.Global += "\nservers {\nprotocols h1 h2c\n}"
+	protocols := new(http.Protocols)
+	protocols.SetUnencryptedHTTP2(true)
+	c.site().transport.Protocols = protocols
+	c.t.Cleanup(func() { hosts.Delete(strings.TrimPrefix(c.URL, "http://")) })
+}
 
 // reloading allows for cut connections until a moment after done is called,
 // since the old servers shut down in the background.

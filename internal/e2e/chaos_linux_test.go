@@ -42,6 +42,9 @@ func newChaos(t *testing.T, era testserver.Era, extra string) *chaos {
 	dir := caddytest.NewDir(t)
 	g := prepare(t, caddytest.Spawned(t, options{Raw: true, Era: era, Dir: dir, NoJournal: true}))
 	g.dir = dir
+	if *fullChaos {
+		g.UseHTTP2()
+	}
 	c := &chaos{gateway: g, random: rand.New(rand.NewPCG(*seed, 0)), extra: extra, closeIdle: g.CloseIdleConnections, faults: map[string]int{}}
 	g.Run(g.Site(c.config()))
 	g.WaitReady()

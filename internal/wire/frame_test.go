@@ -3,6 +3,7 @@ package wire
 import (
 	"bufio"
 	"errors"
+	"flag"
 	"io"
 	"slices"
 	"strings"
@@ -14,6 +15,9 @@ import (
 )
 
 const skipped = "(skipped)"
+
+// Every run makes the same draws, unless -rapid.seed says otherwise.
+func init() { _ = flag.Set("rapid.seed", "1") }
 
 func readLines(t interface{ Fatal(...any) }, text string, limit int) (lines []string) {
 	r := bufio.NewReaderSize(iotest.HalfReader(strings.NewReader(text)), 16)
