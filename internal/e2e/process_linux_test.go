@@ -3,9 +3,13 @@ package e2e
 import (
 	"fmt"
 	"net/http"
+	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/caddytest"
@@ -21,6 +25,19 @@ func signalChild(t *testing.T, pid int, signal syscall.Signal) {
 	if err := syscall.Kill(pid, signal); err != nil {
 		t.Fatal(err)
 	}
+	if signal == syscall.SIGSTOP {
+		// Kill returns before the process stops, and a thread that still runs could answer.
+		caddytest.Eventually(t, "the process to stop", func() bool { return !hasRunningThread(pid) })
+	}
+}
+
+// hasRunningThread reports whether any thread of a process is neither stopped nor dead.
+func hasRunningThread(pid int) bool {
+	threads, _ := procfs.AllThreads(pid)
+	return slices.ContainsFunc(threads, func(thread procfs.Proc) bool {
+		stat, err := thread.Stat()
+		return err == nil && !strings.Contains("TZX", stat.State)
+	})
 }
 
 func waitGone(t *testing.T, pids ...int) {
