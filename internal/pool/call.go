@@ -58,10 +58,7 @@ func (c *call) review() {
 	case l.ctx.Err() != nil && c.forsaken():
 		c.cancel(errReplaced) // draining waits only for calls that somebody waits for
 		return
-	case l.unresponsive && p.anotherReady(nil) && p.repeatable(c.request):
-		c.cancel(ErrMoved)
-		return
-	case l.inst.role == roleReplica && l.inst.stalled() && p.anotherReady(l.inst) && p.repeatable(c.request):
+	case l.betterElsewhere() && p.repeatable(c.request):
 		c.cancel(ErrMoved)
 		return
 	case !c.suspected:
@@ -69,6 +66,13 @@ func (c *call) review() {
 		l.inst.prompt()
 	}
 	c.timer.Reset(min(cfg.Health.Timeout/4, cfg.CallTimeout-silent))
+}
+
+// betterElsewhere reports whether the link has stopped answering while a replica
+// is ready. A link that drains may be replaced by its own replica's next one.
+func (l *Link) betterElsewhere() bool {
+	return l.unresponsive && l.pool.anotherReady(nil) ||
+		l.inst.role == roleReplica && l.inst.stalled() && l.pool.anotherReady(l.inst)
 }
 
 // forsaken reports whether the caller has stopped waiting.

@@ -108,7 +108,7 @@ func (p *Pool) adopt(l *Link) {
 // finish ends a retired link, once its calls have.
 func (l *Link) finish() {
 	p := l.pool
-	p.update(func() {})
+	p.update(func() {}) // those who wait on this link must look for another
 	hung := l.drain()
 	l.conn.End(context.Cause(l.ctx))
 	if l.proc != nil && hung {

@@ -61,16 +61,11 @@ func (v *visit) modernNotification(m *wire.Message) {
 	switch {
 	case m.IsReply():
 		WriteError(v.w, http.StatusBadRequest, "a client sends no replies in this protocol version")
-		return
 	case m.Method == wire.MethodCancelled, m.Method == wire.MethodProgress:
-		// With no session, nothing says whose request these are about.
+		v.accept(m, nil) // with no session, nothing says whose request these are about
 	default:
-		if err := v.server.Notify(v.r.Context(), transport.Request{Message: m, User: v.User}); err != nil {
-			v.refuse(m, http.StatusBadGateway, err)
-			return
-		}
+		v.accept(m, v.server.Notify(v.r.Context(), transport.Request{Message: m, User: v.User}))
 	}
-	v.w.WriteHeader(http.StatusAccepted)
 }
 
 // checkModern applies Streamable HTTP's "Server Validation".

@@ -120,7 +120,7 @@ func (in *inbox) withdraw(id string) {
 
 // restore gives a reply the id that its caller used.
 func restore(reply *wire.Message, req Request) *wire.Message {
-	if req.Method == wire.MethodListen && len(reply.Result()) > 0 {
+	if req.listens() && len(reply.Result()) > 0 {
 		reply = reply.Set("result."+SubscriptionPath, req.ID)
 	}
 	if reply.ID == "" {

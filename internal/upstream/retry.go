@@ -67,13 +67,15 @@ func (u *Upstream) explain(ctx context.Context, req *wire.Message, err error) er
 	}
 
 	var f *transport.Fault
+	reason := pool.Diagnose(err).Reason
 	unavailable, isUnavailable := errors.AsType[*pool.Unavailable](err)
 	if errors.Is(err, pool.ErrMoved) || errors.Is(err, transport.ErrNotSent) {
-		unavailable, isUnavailable = &pool.Unavailable{Reason: pool.Diagnose(err).Reason}, true
+		unavailable, isUnavailable = &pool.Unavailable{Reason: reason}, true
 	}
 	status, hasStatus := errors.AsType[*transport.StatusError](err)
 	large, isLarge := errors.AsType[*wire.TooLargeError](err)
 	refusal, isRefusal := errors.AsType[*wire.Error](err)
+	own, isFault := errors.AsType[*transport.Fault](err)
 	switch {
 	case isUnavailable:
 		f = fault(http.StatusServiceUnavailable, unavailable.Reason, "is "+unavailable.Error())
@@ -83,24 +85,21 @@ func (u *Upstream) explain(ctx context.Context, req *wire.Message, err error) er
 		f = fault(http.StatusOK, healthcheck.Unresponsive, "gave "+err.Error()+mayHaveRun)
 		f.Timeout = true
 	case errors.Is(err, transport.ErrLost):
-		reason := pool.Diagnose(err).Reason
 		f = fault(http.StatusOK, reason, "failed before it answered ("+string(reason)+")"+mayHaveRun)
 	case isLarge:
 		f = fault(http.StatusOK, healthcheck.BadResponse, "answered, but "+large.Error())
 	case hasStatus && slices.Contains(clientFaults, status.Code):
 		f = fault(status.Code, healthcheck.BadResponse, "refused the request: "+status.Error())
 		f.Header = http.Header{"Retry-After": status.Header["Retry-After"]}
-	case hasStatus && cfg.Dial != nil && cfg.Dial.ClientAuth && pool.Diagnose(err).Reason == healthcheck.AuthRequired:
+	case hasStatus && cfg.Dial != nil && cfg.Dial.ClientAuth && reason == healthcheck.AuthRequired:
 		f = fault(status.Code, healthcheck.AuthRequired, "refused the credentials")
 		f.Header = status.Header
 		return f
 	case isRefusal:
 		return refusal
+	case isFault:
+		return own
 	default:
-		if own, ok := errors.AsType[*transport.Fault](err); ok {
-			return own
-		}
-		reason := pool.Diagnose(err).Reason
 		f = fault(http.StatusBadGateway, reason, "gave no usable answer ("+string(reason)+")")
 	}
 	cfg.Logger.Warn("call failed", zap.String("method", req.Method), zap.String("error", u.Redact(err.Error())))
