@@ -19,7 +19,9 @@ type Catalog struct {
 	Digest string
 	// Names are sorted.
 	Names []string
-	tools map[string]*Tool
+	// Definitions are JSON text, in the server's order.
+	Definitions []string
+	tools       map[string]*Tool
 }
 
 // Tool is what the gateway needs to know of one tool.
@@ -50,7 +52,7 @@ type Change struct {
 }
 
 func newCatalog(definitions []gjson.Result, known *Catalog) *Catalog {
-	c := &Catalog{tools: make(map[string]*Tool, len(definitions))}
+	c := &Catalog{tools: make(map[string]*Tool, len(definitions)), Definitions: make([]string, len(definitions))}
 	digests := make([]string, len(definitions))
 	for i, definition := range definitions {
 		name := strings.Clone(definition.Get("name").Str)
@@ -64,7 +66,7 @@ func newCatalog(definitions []gjson.Result, known *Catalog) *Catalog {
 				digest:     digest(definition.Raw),
 			}
 		}
-		c.tools[name], digests[i] = tool, string(tool.digest[:])
+		c.tools[name], c.Definitions[i], digests[i] = tool, tool.definition, string(tool.digest[:])
 	}
 	slices.Sort(digests)
 	sum := sha256.Sum256([]byte(strings.Join(digests, "")))
@@ -102,9 +104,6 @@ func (c *Catalog) Tool(name string) *Tool {
 	}
 	return c.tools[name]
 }
-
-// Definition is the tool as the server listed it, in JSON text.
-func (t *Tool) Definition() string { return t.definition }
 
 // Defines reports whether a tool definition, as JSON text, is in the catalog.
 func (c *Catalog) Defines(name, definition string) bool {

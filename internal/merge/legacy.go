@@ -28,7 +28,7 @@ type conversation struct {
 
 // part is the session with one member.
 type part struct {
-	transport.Conversation
+	*upstream.Conversation
 	whole *conversation
 
 	// Guarded by the whole's lock. level is the one that the member has been
@@ -48,12 +48,12 @@ func (s *Server) Open(client *transport.Client) transport.Conversation {
 	return c
 }
 
-func (c *conversation) part(u *upstream.Upstream) transport.Conn {
+func (c *conversation) part(u *upstream.Upstream) member {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.parts[u]
 	if p == nil {
-		p = &part{Conversation: u.Open(c.client), whole: c}
+		p = &part{Conversation: u.Converse(c.client), whole: c}
 		if c.parts[u] = p; c.closed {
 			p.Close()
 		}

@@ -3,7 +3,6 @@ package merge
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync"
 	"time"
 
@@ -36,41 +35,41 @@ func (v view) list(ctx context.Context, req transport.Request, list wire.List) (
 	if req.Param("cursor").Str != "" {
 		return nil, wire.Errorf(jsonrpc.CodeInvalidParams, "the merged server's lists have one page, so no cursor is valid")
 	}
-	offerings := v.gather(ctx, req, list, patience)
-	size := 0
-	for _, o := range offerings {
-		for _, item := range o.items {
-			size += len(item) + len(o.server) + len(separator) + 1
-		}
+	var parts []string
+	if offerings := v.gather(ctx, req, list, patience); list.Capability == wire.Resources.Capability {
+		parts = distinct(offerings)
+	} else {
+		parts = v.members.Load().renamed(list, offerings)
+	}
+	size := len(list.Items) + len(`,"":[]`)
+	for _, part := range parts {
+		size += len(part) + 1
 	}
 	reply := wire.NewResult(req.ID, "{}")
 	if req.Client == nil {
 		reply = bridge.Modernize(req.Method, reply)
 	}
 	others := wire.Members(reply.Result(), nil)
-	return reply.RewriteResult(size+len(list.Items)+len(`,"":[]`), func(out []byte) []byte {
+	return reply.RewriteResult(size, func(out []byte) []byte {
 		out = wire.AppendNext(append(append(out, '{'), others...), wire.Member(list.Items, "["))
-		return append(appendItems(out, list, offerings), "]}"...)
+		for _, part := range parts {
+			out = wire.AppendNext(out, part)
+		}
+		return append(out, "]}"...)
 	}), nil
 }
 
-// appendItems gives tools and prompts their merged names, and each URI to the
-// first server that offers it.
-func appendItems(out []byte, list wire.List, offerings []offering) []byte {
+// distinct gives each URI to the first server that offers it.
+func distinct(offerings []offering) (items []string) {
 	seen := make(map[string]bool)
 	for _, o := range offerings {
-		prefix := strings.TrimSuffix(wire.Quote(o.server+separator), `"`)
 		for _, item := range o.items {
-			if list.Capability == wire.Resources.Capability {
-				if uri := address(item); !seen[uri] {
-					seen[uri], out = true, wire.AppendNext(out, item)
-				}
-			} else if name := gjson.Get(item, "name"); name.Type == gjson.String {
-				out = append(append(wire.AppendNext(out, item[:name.Index]), prefix...), item[name.Index+1:]...)
+			if uri := address(item); !seen[uri] {
+				seen[uri], items = true, append(items, item)
 			}
 		}
 	}
-	return out
+	return items
 }
 
 // address is the URI of a resource, or the URI template of a template.
@@ -81,7 +80,8 @@ func address(item string) string {
 	return gjson.Get(item, "uriTemplate").Str
 }
 
-// gather fetches a list from every member that can serve it, side by side.
+// gather gets a list from every member that can serve it. Those that must be
+// asked are asked side by side.
 func (v view) gather(ctx context.Context, req transport.Request, list wire.List, limit time.Duration) []offering {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
@@ -90,8 +90,15 @@ func (v view) gather(ctx context.Context, req transport.Request, list wire.List,
 	var fetches sync.WaitGroup
 	for i, name := range members.names {
 		u := members.byName[name]
-		if serves(u) && u.Offers(list.Capability) && (req.Client != nil || !u.RefusesModern()) {
-			fetches.Go(func() { offerings[i] = offering{name, v.fetch(ctx, req, list, u)} })
+		if !serves(u) || !u.Offers(list.Capability) || req.Client == nil && u.RefusesModern() {
+			continue
+		}
+		o, known := &offerings[i], false
+		if o.server = name; list == wire.Tools {
+			o.items, known = v.conn(u).KnownTools()
+		}
+		if !known {
+			fetches.Go(func() { o.items = v.fetch(ctx, req, list, u) })
 		}
 	}
 	fetches.Wait()

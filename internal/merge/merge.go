@@ -41,6 +41,8 @@ type Server struct {
 type roster struct {
 	names  []string
 	byName map[string]*upstream.Upstream
+	// renamings has the latest *renaming under each renamingKey.
+	renamings sync.Map
 }
 
 // New makes a server with no members.
@@ -56,7 +58,7 @@ func New(version string) *Server {
 // SetMembers says which upstreams the server is made of.
 func (s *Server) SetMembers(members map[string]*upstream.Upstream) {
 	s.mu.Lock()
-	old := s.members.Swap(&roster{slices.Sorted(maps.Keys(members)), maps.Clone(members)})
+	old := s.members.Swap(&roster{names: slices.Sorted(maps.Keys(members)), byName: maps.Clone(members)})
 	for _, stop := range s.unwatch {
 		stop()
 	}
@@ -104,11 +106,17 @@ func (s *Server) Owner(merged string) (server, name string, ok bool) {
 	}
 }
 
+// member is one client's way to one of the servers.
+type member interface {
+	transport.Conn
+	KnownTools() (definitions []string, known bool)
+}
+
 // view is the merged server for one client.
 type view struct {
 	*Server
 	// conn is how this client reaches a member.
-	conn func(*upstream.Upstream) transport.Conn
+	conn func(*upstream.Upstream) member
 	// directory is where this client's resources are.
 	directory func() *directoryCache
 }

@@ -25,7 +25,7 @@ func (s *Server) Call(ctx context.Context, req transport.Request) (*wire.Message
 	}
 	v := view{
 		Server:    s,
-		conn:      func(u *upstream.Upstream) transport.Conn { return u },
+		conn:      func(u *upstream.Upstream) member { return u },
 		directory: func() *directoryCache { return s.directoryOf(req.User) },
 	}
 	switch req.Method {

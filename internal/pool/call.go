@@ -38,6 +38,9 @@ func (c *call) end() {
 	c.timer.Stop()
 	delete(c.link.calls, c)
 	c.link.inst.inFlight--
+	if c.request.Method == wire.MethodCallTool {
+		c.link.doubts.Add(1) // a change that a call made may be announced after its reply
+	}
 }
 
 // review looks at a call that is taking its time.

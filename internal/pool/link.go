@@ -32,6 +32,8 @@ type Link struct {
 	// redactor has the secrets that the link was opened with, which a reload may replace.
 	redactor *strings.Replacer
 	owner    atomic.Pointer[transport.Peer]
+	// doubts counts the occasions on which the server's tools may have changed.
+	doubts atomic.Uint64
 
 	// ctx ends when the link takes no more calls.
 	ctx    context.Context
@@ -41,6 +43,7 @@ type Link struct {
 	calls    map[*call]struct{}
 	holds    int
 	lastUsed time.Time
+	listing  *Listing
 	// unresponsive says that the link has failed a probe while it drains.
 	unresponsive bool
 	// hung makes the process end without grace.
@@ -218,6 +221,7 @@ type linkOwner struct{ *Link }
 
 func (o linkOwner) Tell(note *wire.Message) {
 	if o.standing && note.Method == wire.MethodToolsChanged {
+		o.doubts.Add(1)
 		o.inst.prompt()
 	}
 	(*o.owner.Load()).Tell(note)

@@ -50,8 +50,13 @@ func (p *Pool) probeMCP(ctx context.Context, l *Link, cfg *Config) error {
 		return err
 	}
 	server := healthcheck.Subject{Capabilities: l.Capabilities, Ping: l.ping(), Known: p.Catalog()}
+	listing := &Listing{doubts: l.doubts.Load()}
 	server.Call = func(ctx context.Context, method, params string) (*wire.Message, error) {
-		return l.conn.Call(ctx, l.mirror(l.Own(method, params)))
+		reply, err := l.conn.Call(ctx, l.mirror(l.Own(method, params)))
+		if err == nil && listing.FirstPage == 0 {
+			listing.FirstPage = reply.ResultHash()
+		}
+		return reply, err
 	}
 	if !l.standing {
 		// A client's own process need only answer: its tools may depend on the client.
@@ -59,9 +64,10 @@ func (p *Pool) probeMCP(ctx context.Context, l *Link, cfg *Config) error {
 		return err
 	}
 	catalog, err := healthcheck.Probe(ctx, server, &cfg.Health)
-	if catalog != nil {
+	if listing.Catalog = catalog; catalog != nil {
 		p.learn(l, catalog, cfg)
 	}
+	l.keep(listing, err == nil)
 	return err
 }
 

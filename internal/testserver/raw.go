@@ -20,6 +20,9 @@ const Mirror = "x-test/mirror"
 // Fail is a method that the raw server answers with the error in its params.
 const Fail = "x-test/fail"
 
+// Announce is a method that makes the raw server say that its tools have changed.
+const Announce = "x-test/announce"
+
 // rawServer speaks JSON-RPC by hand. It is strict about the handshake, and
 // careless about what clients can do: it asks them anything.
 type rawServer struct {
@@ -161,7 +164,7 @@ func (s *rawServer) capabilities() Object {
 		return Object{"prompts": Object{}}
 	}
 	return Object{
-		"tools": Object{"listChanged": true}, "prompts": Object{}, "resources": Object{"subscribe": true}, "logging": Object{},
+		"tools": Object{"listChanged": !s.Unannounced}, "prompts": Object{}, "resources": Object{"subscribe": true}, "logging": Object{},
 		"tasks": Object{"list": Object{}, "cancel": Object{}, "requests": Object{"tools": Object{"call": Object{}}}},
 	}
 }
@@ -198,6 +201,9 @@ func (s *rawServer) answer(ctx context.Context, r *request) (Object, *Error) {
 			r.peer.set(r)
 			return Object{}, nil
 		}
+	case Announce:
+		s.announce("")
+		return Object{}, nil
 	case Mirror:
 		return Object{"mirror": r.Params}, nil
 	case Fail:

@@ -63,6 +63,8 @@ type Options struct {
 	OnDiscover string `json:"on_discover,omitempty"`
 	// NoTools offers prompts only.
 	NoTools bool `json:"no_tools,omitempty"`
+	// Unannounced keeps it from declaring tools.listChanged.
+	Unannounced bool `json:"unannounced,omitempty"`
 	// NoJournal spares a server under load the cost of the journal.
 	NoJournal bool `json:"no_journal,omitempty"`
 	// Serial handles one message at a time, as a single-threaded server does.

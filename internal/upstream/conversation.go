@@ -3,7 +3,6 @@ package upstream
 import (
 	"context"
 	"errors"
-	"hash/maphash"
 	"net/http"
 	"slices"
 	"sync"
@@ -23,14 +22,11 @@ const (
 	maxURI           = 8 << 10
 )
 
-var (
-	errClosed = wire.Errorf(jsonrpc.CodeInvalidRequest, "the session has ended")
-	listSeed  = maphash.MakeSeed()
-)
+var errClosed = wire.Errorf(jsonrpc.CodeInvalidRequest, "the session has ended")
 
-// conversation is a legacy session. It remembers enough to go on with another
+// Conversation is a legacy session. It remembers enough to go on with another
 // process when its own is gone.
-type conversation struct {
+type Conversation struct {
 	u      *Upstream
 	client *transport.Client
 	// turn is held while a seat is being found.
@@ -47,18 +43,21 @@ type conversation struct {
 	reseatDelay time.Duration
 	// replay is the log level and the subscriptions, as the requests that set them.
 	replay []*wire.Message
-	// seen has a hash of the first page that the client was given of each of wire.Lists.
+	// seen has a hash of the first page of each of wire.Lists, as it was when the client last listed.
 	seen [3]uint64
 }
 
 // Open implements [transport.Server].
-func (u *Upstream) Open(client *transport.Client) transport.Conversation {
+func (u *Upstream) Open(client *transport.Client) transport.Conversation { return u.Converse(client) }
+
+// Converse is Open, for those who need more than the interface.
+func (u *Upstream) Converse(client *transport.Client) *Conversation {
 	u.sessions.Add(1)
-	return &conversation{u: u, client: client, turn: semaphore.NewWeighted(1)}
+	return &Conversation{u: u, client: client, turn: semaphore.NewWeighted(1)}
 }
 
 // Call implements [transport.Conn].
-func (c *conversation) Call(ctx context.Context, req transport.Request) (*wire.Message, error) {
+func (c *Conversation) Call(ctx context.Context, req transport.Request) (*wire.Message, error) {
 	u := c.u
 	if err := errors.Join(u.checkTool(req.Message), c.checkRoom(req.Message)); err != nil {
 		return nil, err
@@ -87,13 +86,12 @@ func (c *conversation) Call(ctx context.Context, req transport.Request) (*wire.M
 	if err != nil {
 		return nil, u.explain(ctx, req.Message, err)
 	}
-	reply = u.filterTools(req.Message, reply)
 	c.remember(req.Message, reply)
-	return reply, nil
+	return u.filterTools(req.Message, reply), nil
 }
 
 // Notify implements [transport.Conn].
-func (c *conversation) Notify(ctx context.Context, note transport.Request) error {
+func (c *Conversation) Notify(ctx context.Context, note transport.Request) error {
 	note = c.u.withHeader(ctx, note)
 	s, err := c.seatFor(ctx, note, nil)
 	if err == nil {
@@ -102,7 +100,7 @@ func (c *conversation) Notify(ctx context.Context, note transport.Request) error
 	return c.u.explain(ctx, note.Message, err)
 }
 
-func (c *conversation) checkRoom(req *wire.Message) error {
+func (c *Conversation) checkRoom(req *wire.Message) error {
 	if req.Method != wire.MethodSubscribe {
 		return nil
 	}
@@ -115,7 +113,7 @@ func (c *conversation) checkRoom(req *wire.Message) error {
 }
 
 // remember notes what a request has changed, or shown to the client.
-func (c *conversation) remember(req, reply *wire.Message) {
+func (c *Conversation) remember(req, reply *wire.Message) {
 	if req.Method == wire.MethodCallTool || len(reply.Result()) == 0 {
 		return
 	}
@@ -137,20 +135,20 @@ func (c *conversation) remember(req, reply *wire.Message) {
 	}
 	for i, list := range wire.Lists {
 		if req.Method == list.Method && !req.Param("cursor").Exists() {
-			c.seen[i] = maphash.Bytes(listSeed, reply.Result())
+			c.seen[i] = reply.ResultHash()
 		}
 	}
 }
 
 // Stateful implements [transport.Conversation].
-func (c *conversation) Stateful() bool {
+func (c *Conversation) Stateful() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return len(c.replay) > 0
 }
 
 // Listen implements [transport.Conversation].
-func (c *conversation) Listen() (stop func()) {
+func (c *Conversation) Listen() (stop func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.streams++
@@ -166,7 +164,7 @@ func (c *conversation) Listen() (stop func()) {
 }
 
 // Close implements [transport.Conversation].
-func (c *conversation) Close() {
+func (c *Conversation) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {

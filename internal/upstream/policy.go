@@ -93,20 +93,3 @@ func (u *Upstream) filterTools(req, reply *wire.Message) *wire.Message {
 	}
 	return reply
 }
-
-// ProbedTools are the definitions that the last probe found and clients may see.
-func (u *Upstream) ProbedTools() (definitions []string) {
-	cfg, catalog := u.cfg.Load(), u.Catalog()
-	if cfg.Health.Pin != "" {
-		catalog = u.Pinned()
-	}
-	if catalog == nil {
-		return nil
-	}
-	for _, name := range catalog.Names {
-		if cfg.allows(name) {
-			definitions = append(definitions, catalog.Tool(name).Definition())
-		}
-	}
-	return definitions
-}

@@ -3,7 +3,6 @@ package upstream
 import (
 	"context"
 	"errors"
-	"hash/maphash"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -49,7 +48,7 @@ func (s *seat) greeting(ctx context.Context, hello transport.Request) (*wire.Mes
 }
 
 // seatFor is the session's seat. It finds a new one if need be.
-func (c *conversation) seatFor(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
+func (c *Conversation) seatFor(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
 	current := func() *seat {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -98,7 +97,7 @@ func (c *conversation) seatFor(ctx context.Context, req transport.Request, avoid
 	return s, nil
 }
 
-func (c *conversation) takeSeat(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
+func (c *Conversation) takeSeat(ctx context.Context, req transport.Request, avoid *pool.Link) (*seat, error) {
 	link, err := c.u.Lease(ctx, req, avoid)
 	if err != nil {
 		return nil, err
@@ -119,7 +118,7 @@ func (c *conversation) takeSeat(ctx context.Context, req transport.Request, avoi
 }
 
 // settle sets the log level and the subscriptions again, and makes s the seat.
-func (c *conversation) settle(ctx context.Context, req transport.Request, s *seat) error {
+func (c *Conversation) settle(ctx context.Context, req transport.Request, s *seat) error {
 	c.mu.Lock()
 	replay := slices.Clone(c.replay)
 	c.mu.Unlock()
@@ -142,16 +141,15 @@ func (c *conversation) settle(ctx context.Context, req transport.Request, s *sea
 
 // compareLists tells the client of each list that is not as it last saw it. Of
 // a restored session nothing is known, so it is told of all.
-func (c *conversation) compareLists(s *seat, restored bool) {
+func (c *Conversation) compareLists(s *seat, restored bool) {
 	c.mu.Lock()
 	seen := c.seen
 	c.mu.Unlock()
 	for i, list := range wire.Lists {
 		changed := restored && s.link.Offers(list.Capability)
 		if seen[i] != 0 {
-			req := c.background(wire.NewRequest(list.Method, "{}"))
-			reply, err := s.conn.Call(s.link.Context(), req)
-			changed = err == nil && maphash.Bytes(listSeed, c.u.filterTools(req.Message, reply).Result()) != seen[i]
+			reply, err := s.conn.Call(s.link.Context(), c.background(wire.NewRequest(list.Method, "{}")))
+			changed = err == nil && reply.ResultHash() != seen[i]
 		}
 		if changed {
 			c.client.Peer.Tell(list.Notification())
@@ -160,7 +158,7 @@ func (c *conversation) compareLists(s *seat, restored bool) {
 }
 
 // background is a request for the session that its client did not make.
-func (c *conversation) background(m *wire.Message) transport.Request {
+func (c *Conversation) background(m *wire.Message) transport.Request {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return transport.Request{Message: m, Client: c.client, User: c.client.User, Header: c.header, Gone: transport.Unawaited}
@@ -168,7 +166,7 @@ func (c *conversation) background(m *wire.Message) transport.Request {
 
 // attend keeps the seat held, and replaces it when it goes, for as long as the
 // client has a stream open. It is called under the lock whenever either changes.
-func (c *conversation) attend() {
+func (c *Conversation) attend() {
 	if c.quiet != nil {
 		c.quiet()
 		c.quiet = nil
@@ -187,7 +185,7 @@ func (c *conversation) attend() {
 }
 
 // reseat finds a new seat for a client that is only listening.
-func (c *conversation) reseat(ctx context.Context) {
+func (c *Conversation) reseat(ctx context.Context) {
 	for {
 		// The wait grows for as long as seats do not last, and not only while none is found.
 		c.mu.Lock()

@@ -5,6 +5,7 @@ package wire
 
 import (
 	"encoding/json"
+	"hash/maphash"
 	"io"
 
 	"github.com/tidwall/gjson"
@@ -53,6 +54,11 @@ func (m *Message) Params() []byte { return m.at(m.params) }
 
 // Result is the JSON text of the result, or empty.
 func (m *Message) Result() []byte { return m.at(m.result) }
+
+var hashSeed = maphash.MakeSeed()
+
+// ResultHash tells one result's text from another's, within this process.
+func (m *Message) ResultHash() uint64 { return maphash.Bytes(hashSeed, m.Result()) }
 
 // Meta is the JSON text of the parameters' _meta, or empty.
 func (m *Message) Meta() []byte { return m.at(m.meta) }

@@ -27,26 +27,27 @@ import (
 )
 
 const (
-	maxMessage   = 64 << 20
-	capabilities = `"capabilities":{"tools":{}}`
-	identity     = `{"name":"bench","version":"1.0.0"}`
-	cacheHints   = `"ttlMs":0,"cacheScope":"public",`
+	maxMessage = 64 << 20
+	identity   = `{"name":"bench","version":"1.0.0"}`
+	cacheHints = `"ttlMs":0,"cacheScope":"public",`
 )
 
 var filler = sync.OnceValue(func() string { return strings.Repeat("0123456789abcdef", 1<<20) })
 
 type server struct {
-	modern bool
-	tools  string
+	modern              bool
+	capabilities, tools string
 }
 
 func main() {
 	modern := flag.Bool("modern", false, "speak 2026-07-28 only, in place of the handshake revisions")
 	tools := flag.Int("tools", 113, "length of the tool list")
+	announces := flag.Bool("announces", false, "declare tools.listChanged, as the TypeScript and Go SDKs do")
 	address := flag.String("http", "", "serve Streamable HTTP on this `address`, in place of stdio")
 	flag.Parse()
 
 	s := &server{modern: *modern, tools: toolList(*tools)}
+	s.capabilities = fmt.Sprintf(`"capabilities":{"tools":{"listChanged":%t}}`, *announces)
 	if *address != "" {
 		log.Fatal((&http.Server{Addr: *address, Handler: s, ReadHeaderTimeout: time.Minute}).ListenAndServe())
 	}
@@ -188,9 +189,9 @@ func (s *server) answer(w io.StringWriter, req request) {
 	case req.method == "tools/list":
 		result(s.tools)
 	case req.method == "server/discover" && s.modern:
-		result(cacheHints, capabilities, `,"supportedVersions":["2026-07-28"],"_meta":{"io.modelcontextprotocol/serverInfo":`, identity, `}`)
+		result(cacheHints, s.capabilities, `,"supportedVersions":["2026-07-28"],"_meta":{"io.modelcontextprotocol/serverInfo":`, identity, `}`)
 	case req.method == "initialize" && !s.modern:
-		result(capabilities, `,"protocolVersion":`, req.version, `,"serverInfo":`, identity)
+		result(s.capabilities, `,"protocolVersion":`, req.version, `,"serverInfo":`, identity)
 	case req.method == "ping" && !s.modern:
 		result()
 	default:
