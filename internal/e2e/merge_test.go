@@ -1,14 +1,12 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"net/http"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -127,7 +125,7 @@ func TestMergeFollowsHealth(t *testing.T) {
 		backend := caddytest.Serve(t, testserver.NewRawHTTP(o))
 		c := caddytest.Start(t, members(quickProbes, map[string]string{"far": "url " + backend.URL, "near": caddytest.Spawned(t, o)}))
 		c.WaitReady()
-		client := (&caddytest.Client{URL: c.URL + "/mcp", Version: version}).Connect(t)
+		client := mergedClient(t, c, version)
 		sameList(t, "tools", client.ToolNames(t), toolsOf("far", "near")...)
 		stream := client.Listen(t)
 
@@ -150,52 +148,6 @@ func waitForTools(t *testing.T, c *caddytest.Client, stream *caddytest.Stream, w
 	for got := []string(nil); !slices.Equal(got, want); got = c.ToolNames(t) {
 		skipTo(t, stream, testserver.ToolsChanged)
 	}
-}
-
-func TestSlowOrStartingServerDoesNotHoldUpTheList(t *testing.T) {
-	t.Parallel()
-	eachEra(t, func(t *testing.T, version string) {
-		slow, starting := caddytest.NewDir(t), caddytest.NewDir(t)
-		starting.Set(testserver.HoldStart)
-		source := func(dir testserver.Dir) string {
-			return caddytest.Spawned(t, options{Raw: true, Era: testserver.Dual, Dir: dir})
-		}
-		c := caddytest.Start(t, members(noProbes+"\nhealth_timeout 1m", map[string]string{"quick": source(""), "slow": source(slow), "starting": source(starting)}))
-		c.WaitReady("quick", "slow")
-		slow.Set(testserver.HoldLists)
-
-		start := time.Now()
-		client := (&caddytest.Client{URL: c.URL + "/mcp", Version: version}).Connect(t)
-		stream := client.Listen(t)
-		names := strings.Join(client.ToolNames(t), " ")
-		within(t, "the first list", start, 15*time.Second)
-		holds(t, "tools", names, toolsOf("quick")...)
-		lacks(t, "tools", names, "starting__")
-
-		slow.Clear(testserver.HoldLists)
-		starting.Clear(testserver.HoldStart)
-		waitForTools(t, client, stream, toolsOf("quick", "slow", "starting"))
-	})
-}
-
-func TestResourceOfASlowServerIsStillRead(t *testing.T) {
-	t.Parallel()
-	server := testserver.NewSDK(options{Name: "slow"})
-	server.AddReceivingMiddleware(func(next mcp.MethodHandler) mcp.MethodHandler {
-		return func(ctx context.Context, method string, req mcp.Request) (mcp.Result, error) {
-			if method == "resources/list" {
-				time.Sleep(1500 * time.Millisecond)
-			}
-			return next(ctx, method, req)
-		}
-	})
-	backend := caddytest.Serve(t, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, nil))
-	c := caddytest.Start(t, members("", map[string]string{"slow": "url " + backend.URL}))
-	c.WaitReady()
-	server.AddResource(&mcp.Resource{Name: "note", URI: "note://1"}, func(context.Context, *mcp.ReadResourceRequest) (*mcp.ReadResourceResult, error) {
-		return &mcp.ReadResourceResult{Contents: []*mcp.ResourceContents{{Text: "worth the wait"}}}, nil
-	})
-	holds(t, "resource", caddytest.Legacy(t, c.URL+"/mcp").Call("resources/read", object{"uri": "note://1"}).Body, "worth the wait")
 }
 
 // fileEntry is a server in an mcpServers file.

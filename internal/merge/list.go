@@ -105,7 +105,7 @@ func (v view) gather(ctx context.Context, req transport.Request, list wire.List,
 	return offerings
 }
 
-func (v view) fetch(ctx context.Context, req transport.Request, list wire.List, u *upstream.Upstream) (items []string) {
+func (v view) fetch(ctx context.Context, req transport.Request, list wire.List, u *upstream.Upstream) []string {
 	// A list is no occasion for progress or questions, so no peer hears of any.
 	req.Browse, req.Peer = true, transport.Deaf
 	call := func(ctx context.Context, method, params string) (*wire.Message, error) {
@@ -115,13 +115,27 @@ func (v view) fetch(ctx context.Context, req transport.Request, list wire.List, 
 		}
 		return v.conn(u).Call(ctx, req.With(m))
 	}
-	err := healthcheck.Pages(ctx, call, list, func(item gjson.Result) { items = append(items, item.Raw) })
-	if refusal, ok := errors.AsType[*wire.Error](err); err == nil || ok && refusal.Code == jsonrpc.CodeMethodNotFound {
-		return items
-	}
-	if list == wire.Tools && errors.Is(err, context.DeadlineExceeded) {
+	items, err := collect(ctx, call, list)
+	switch late := errors.Is(err, context.DeadlineExceeded); {
+	case late && list == wire.Tools:
 		return u.ProbedTools()
+	case late && !u.KnowsCallers(): // or it may show the gateway what it would not show this caller
+		return v.standIn(u, list)
+	case err != nil:
+		leaveOut(u, list, err)
 	}
+	return items
+}
+
+// collect gets every page of a list. A server that lacks the method has no items.
+func collect(ctx context.Context, call healthcheck.Caller, list wire.List) (items []string, err error) {
+	err = healthcheck.Pages(ctx, call, list, func(item gjson.Result) { items = append(items, item.Raw) })
+	if refusal, ok := errors.AsType[*wire.Error](err); err == nil || ok && refusal.Code == jsonrpc.CodeMethodNotFound {
+		return items, nil
+	}
+	return nil, err
+}
+
+func leaveOut(u *upstream.Upstream, list wire.List, err error) {
 	u.Config().Logger.Warn("left out of a merged list", zap.String("method", list.Method), zap.String("error", u.Redact(err.Error())))
-	return nil
 }

@@ -41,9 +41,11 @@ type Server struct {
 type roster struct {
 	names  []string
 	byName map[string]*upstream.Upstream
-	// renamings has the latest *renaming under each renamingKey.
-	renamings sync.Map
+	// These have a *renaming and a *standby under a listKey.
+	renamings, standbys sync.Map
 }
+
+type listKey struct{ server, list string }
 
 // New makes a server with no members.
 func New(version string) *Server {

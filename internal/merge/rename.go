@@ -9,8 +9,6 @@ import (
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
-type renamingKey struct{ server, list string }
-
 // renaming is a member's tools or prompts, and the same under their merged
 // names as one text, with commas between.
 type renaming struct {
@@ -23,7 +21,7 @@ type renaming struct {
 func (r *roster) renamed(list wire.List, offerings []offering) []string {
 	texts := make([]string, 0, len(offerings))
 	for _, o := range offerings {
-		key := renamingKey{o.server, list.Items}
+		key := listKey{o.server, list.Items}
 		stored, _ := r.renamings.Load(key)
 		last, _ := stored.(*renaming)
 		if last == nil || !slices.Equal(last.items, o.items) {

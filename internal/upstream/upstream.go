@@ -103,6 +103,9 @@ func (u *Upstream) hub(link *pool.Link) *bridge.Hub {
 	return u.hubs[link]
 }
 
+// KnowsCallers reports whether the server is sent headers that depend on the caller.
+func (u *Upstream) KnowsCallers() bool { return u.cfg.Load().RequestHeader != nil }
+
 // withHeader adds the fields that this upstream wants from the client's request.
 func (u *Upstream) withHeader(ctx context.Context, req transport.Request) transport.Request {
 	if requestHeader := u.cfg.Load().RequestHeader; requestHeader != nil {
