@@ -227,7 +227,7 @@ func (c *Client) Stream(t testing.TB, r Request) *Stream {
 func (c *Client) Listen(t testing.TB, uris ...string) *Stream {
 	t.Helper()
 	if c.IsModern() {
-		filter := Object{"toolsListChanged": true}
+		filter := Object{"toolsListChanged": true, "promptsListChanged": true, "resourcesListChanged": true}
 		if len(uris) > 0 {
 			filter["resourceSubscriptions"] = uris
 		}

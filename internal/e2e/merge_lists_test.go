@@ -102,10 +102,10 @@ func TestMergedListAsksAServerThatMayChangeUnheard(t *testing.T) {
 
 func TestMergedListOfAUserIsFromTheUsersProcess(t *testing.T) {
 	t.Parallel()
-	c, dir, _ := mergeOne(t, options{}, accessKeys+"\nisolation user")
-	dir.Set(testserver.HidePut)
+	c, _, _ := mergeOne(t, options{}, accessKeys+"\nisolation user")
 	client := &caddytest.Client{URL: c.URL + "/mcp", Version: testserver.ModernVersion, Header: asAlice}
-	sameList(t, "tools", client.ToolNames(t), withoutPut...)
+	client.Tool("m__write", toolArgs{AddTool: "hers"}).Must(t)
+	sameList(t, "tools", client.ToolNames(t), append(toolsOf("m"), "m__hers")...)
 }
 
 func TestMergedListKeepsToAReloadedPolicy(t *testing.T) {
@@ -146,9 +146,34 @@ func TestSessionIsToldIfItsOwnProcessHasOtherTools(t *testing.T) {
 	same(t, "with other tools", firstEvent(func() { dir.Set(testserver.HidePut) }), testserver.ToolsChanged)
 }
 
+func TestSharedSessionThatOnlyListedHearsOfAChangeOnItsNextStream(t *testing.T) {
+	t.Parallel()
+	c, _, _ := mergeOne(t, options{}, shared)
+	client := caddytest.Legacy(t, c.URL+"/mcp")
+	sameList(t, "tools", client.ToolNames(t), toolsOf("m")...)
+	caddytest.Legacy(t, c.URL+"/mcp").Tool("m__write", toolArgs{AddTool: "fresh"}).Must(t)
+	c.WaitLog("tools changed")
+	waitForTools(t, client, client.Listen(t), append(toolsOf("m"), "m__fresh"))
+}
+
+func TestMergedListAsksWhileReplicasDiffer(t *testing.T) {
+	t.Parallel()
+	c, dir, _ := mergeOne(t, options{}, shared+"\nreplicas 2\nlb_policy round_robin")
+	client, first := caddytest.Modern(c.URL+"/mcp"), caddytest.PIDs(c.Server("m"), "replica")[0]
+	caddytest.Eventually(t, "the first replica's turn", func() bool { return client.Tool("m__echo", toolArgs{}).Report(t).PID == first })
+	client.Tool("m__write", toolArgs{AddTool: "fresh"}).Must(t)
+	c.WaitLog("tools changed")
+	c.AdminDo(http.MethodPost, "/mcp_upstream/servers/m/check")
+
+	lists := len(dir.Received("tools/list"))
+	client.ToolNames(t)
+	waitReceived(t, dir, "tools/list", lists+1)
+}
+
 func TestMergedListWakesAnIdleServer(t *testing.T) {
 	t.Parallel()
-	c, dir, _ := mergeOne(t, options{}, "idle_stop 200ms")
+	c, dir, reload := mergeOne(t, options{}, "")
+	reload("idle_stop 200ms")
 	client := caddytest.Legacy(t, c.URL+"/mcp")
 	c.WaitServer("m", "idle", func(s healthcheck.Server) bool { return s.Reason == healthcheck.Idle })
 	dir.Set(testserver.HidePut)

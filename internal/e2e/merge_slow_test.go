@@ -67,12 +67,39 @@ func TestListsOfASlowServerArriveWithListChanged(t *testing.T) {
 		c, _ := slowMember(t, shared)
 		client := mergedClient(t, c, version)
 		stream := client.Listen(t)
-		for method, item := range map[string]string{"prompts/list": "slow__greet", "resources/list": testserver.URI("slow", "doc")} {
-			for !strings.Contains(client.Call(method, nil).Must(t).Body, item) {
-				skipTo(t, stream, testserver.ToolsChanged)
+		for list, item := range map[string]string{"prompts": "slow__greet", "resources": testserver.URI("slow", "doc")} {
+			for !strings.Contains(client.Call(list+"/list", nil).Must(t).Body, item) {
+				stream.Expect(t, "notifications/"+list+"/list_changed")
 			}
 		}
 	})
+}
+
+func TestSlowListIsThatOfTheClientsOwnSession(t *testing.T) {
+	t.Parallel()
+	c, server := slowMember(t, "")
+	server.AddReceivingMiddleware(func(next mcp.MethodHandler) mcp.MethodHandler {
+		return func(ctx context.Context, method string, req mcp.Request) (mcp.Result, error) {
+			result, err := next(ctx, method, req)
+			if list, ok := result.(*mcp.ListPromptsResult); ok {
+				list.Prompts = []*mcp.Prompt{{Name: req.GetSession().ID()}}
+			}
+			return result, err
+		}
+	})
+	server.AddTool(&mcp.Tool{Name: "session", InputSchema: object{"type": "object"}}, func(_ context.Context, req *mcp.CallToolRequest) (*mcp.CallToolResult, error) {
+		return &mcp.CallToolResult{StructuredContent: testserver.Report{PID: 1, Session: req.Session.ID()}}, nil
+	})
+	for range 2 {
+		client := caddytest.Legacy(t, c.URL+"/mcp")
+		own := client.Tool("slow__session", toolArgs{}).Report(t).Session
+		var body string
+		caddytest.Eventually(t, "a prompt", func() bool {
+			body = client.Call("prompts/list", nil).Must(t).Body
+			return strings.Contains(body, "slow__")
+		})
+		holds(t, "prompts", body, `"slow__`+own+`"`)
+	}
 }
 
 func TestSlowServerThatKnowsItsCallersIsNotListedForThem(t *testing.T) {

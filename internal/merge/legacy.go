@@ -16,8 +16,7 @@ import (
 // member that it has used.
 type conversation struct {
 	view
-	client    *transport.Client
-	resources directoryCache
+	client *transport.Client
 
 	mu      sync.Mutex
 	parts   map[*upstream.Upstream]*part
@@ -44,7 +43,8 @@ func (s *Server) Open(client *transport.Client) transport.Conversation {
 	own := *client
 	own.Hello = client.Hello.Set("params.capabilities", bridge.WithoutTasks(client.Hello.Capabilities()))
 	c := &conversation{client: &own, parts: make(map[*upstream.Upstream]*part)}
-	c.view = view{Server: s, conn: c.part, directory: func() *directoryCache { return &c.resources }}
+	kept := &memory{announce: func(list wire.List) { own.Peer.Tell(list.Notification()) }}
+	c.view = view{Server: s, conn: c.part, memory: func() *memory { return kept }}
 	return c
 }
 

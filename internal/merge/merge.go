@@ -31,27 +31,26 @@ type Server struct {
 	info    string
 	members atomic.Pointer[roster]
 	// changes announces that a member has come or gone.
-	changes upstream.Feed[struct{}]
+	changes     upstream.Feed[struct{}]
+	userChanges upstream.Feed[userChange]
 
-	mu          sync.Mutex
-	unwatch     []func()
-	directories map[string]*directoryCache
+	mu       sync.Mutex
+	unwatch  []func()
+	memories map[string]*memory
 }
 
 type roster struct {
 	names  []string
 	byName map[string]*upstream.Upstream
-	// These have a *renaming and a *standby under a listKey.
-	renamings, standbys sync.Map
+	// renamings has the latest *renaming under each listKey.
+	renamings sync.Map
 }
-
-type listKey struct{ server, list string }
 
 // New makes a server with no members.
 func New(version string) *Server {
 	s := &Server{
-		info:        wire.Object(`"name":"caddy-mcp-upstream"`, wire.Member("version", wire.Quote(version))),
-		directories: make(map[string]*directoryCache),
+		info:     wire.Object(`"name":"caddy-mcp-upstream"`, wire.Member("version", wire.Quote(version))),
+		memories: make(map[string]*memory),
 	}
 	s.members.Store(new(roster))
 	return s
@@ -111,16 +110,15 @@ func (s *Server) Owner(merged string) (server, name string, ok bool) {
 // member is one client's way to one of the servers.
 type member interface {
 	transport.Conn
-	KnownTools() (definitions []string, known bool)
+	KnownTools(ctx context.Context, req transport.Request) (definitions []string, known bool)
 }
 
 // view is the merged server for one client.
 type view struct {
 	*Server
 	// conn is how this client reaches a member.
-	conn func(*upstream.Upstream) member
-	// directory is where this client's resources are.
-	directory func() *directoryCache
+	conn   func(*upstream.Upstream) member
+	memory func() *memory
 }
 
 // route serves the requests that are the same in both eras.

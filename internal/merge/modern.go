@@ -24,9 +24,9 @@ func (s *Server) Call(ctx context.Context, req transport.Request) (*wire.Message
 		req.Message = req.Set(transport.CapabilitiesPath, bridge.WithoutTasks(req.Capabilities()))
 	}
 	v := view{
-		Server:    s,
-		conn:      func(u *upstream.Upstream) member { return u },
-		directory: func() *directoryCache { return s.directoryOf(req.User) },
+		Server: s,
+		conn:   func(u *upstream.Upstream) member { return u },
+		memory: func() *memory { return s.memoryOf(req.User) },
 	}
 	switch req.Method {
 	case wire.MethodDiscover:
@@ -89,6 +89,11 @@ func (v view) listen(ctx context.Context, req transport.Request) error {
 		select {
 		case changed <- struct{}{}:
 		default:
+		}
+	})()
+	defer v.userChanges.Watch(func(change userChange) {
+		if change.user == req.User {
+			subscription.Tell(change.list.Notification())
 		}
 	})()
 

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
@@ -29,34 +28,16 @@ type directory struct {
 	schemes map[string][]string
 }
 
-// directoryCache holds a client's latest directory.
-type directoryCache = atomic.Pointer[directory]
-
 type template struct {
 	*uritemplate.Template
 	server string
-}
-
-// directoryOf is the directory that a user's modern requests share.
-func (s *Server) directoryOf(user string) *directoryCache {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.directories[user] == nil {
-		s.directories[user] = new(directoryCache)
-		time.AfterFunc(directoryLife, func() {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			delete(s.directories, user)
-		})
-	}
-	return s.directories[user]
 }
 
 // owners are the members that may have uri, the likeliest first. It belongs to
 // the first that lists it, or else to the first with a template that fits. One
 // that only a tool has named may be with any that lists URIs of its scheme.
 func (v view) owners(ctx context.Context, req transport.Request, uri string) []string {
-	cache := v.directory()
+	cache := &v.memory().directory
 	d := cache.Load()
 	if d != nil && time.Since(d.made) < directoryLife {
 		if owner := d.find(uri); v.serving(owner) {

@@ -1,67 +1,43 @@
 package merge
 
 import (
-	"context"
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/upstream"
-	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
-const (
-	// standbyTimeout is how long the gateway waits for a slow member's list.
-	standbyTimeout = time.Minute
-	// standbyRest follows each such fetch, so that a list which differs every
-	// time does not have clients listing without pause.
-	standbyRest = 10 * time.Second
-)
+// standbyTimeout is how long a slow member's list is awaited in the background.
+const standbyTimeout = time.Minute
 
-// standby is the gateway's own copy of a list that has been too slow for a client.
+// standby is one client's copy of a list that a member is too slow to give in time.
 type standby struct {
 	mu    sync.Mutex
 	items []string
-	// busy holds from the start of a fetch until the end of the rest after it.
-	// used says that the items have been given out in that time.
-	busy, used bool
+	// stale says that the copy has been used since the last fetch began.
+	fetching, stale bool
 }
 
-// standIn is what a member contributes in place of a list that did not come in
-// time. It has the list fetched, and tells clients if that turns out otherwise.
-func (s *Server) standIn(u *upstream.Upstream, list wire.List) []string {
-	stored, _ := s.members.Load().standbys.LoadOrStore(listKey{u.Config().Name, list.Items}, new(standby))
-	b := stored.(*standby)
+// use gives the copy, and has it fetched anew. If that alters it, changed is called.
+func (b *standby) use(fetch func() []string, changed func()) []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.used = b.busy; !b.busy {
-		b.busy = true
-		go s.refresh(b, u, list)
+	if b.stale = b.fetching; !b.fetching {
+		b.fetching = true
+		go b.refresh(fetch, changed)
 	}
 	return b.items
 }
 
-func (s *Server) refresh(b *standby, u *upstream.Upstream, list wire.List) {
-	ctx, cancel := context.WithTimeout(context.Background(), standbyTimeout)
-	defer cancel()
-	items, err := collect(ctx, u.CallOwn, list)
-	if err != nil {
-		leaveOut(u, list, err)
-	}
-	b.mu.Lock()
-	changed := err == nil && !slices.Equal(items, b.items)
-	if changed {
-		b.items = items
-	}
-	b.mu.Unlock()
-	if changed {
-		s.changes.Send(struct{}{})
-	}
-	time.AfterFunc(standbyRest, func() {
+func (b *standby) refresh(fetch func() []string, changed func()) {
+	for again := true; again; {
+		items := fetch()
 		b.mu.Lock()
-		defer b.mu.Unlock()
-		if b.busy, b.used = b.used, false; b.busy {
-			go s.refresh(b, u, list)
+		same := slices.Equal(items, b.items)
+		again = b.stale
+		b.items, b.fetching, b.stale = items, again, false
+		b.mu.Unlock()
+		if !same {
+			changed()
 		}
-	})
+	}
 }

@@ -20,8 +20,8 @@ type Listing struct {
 // keep stores a probe's listing, if no later change can go unheard: the server
 // promises list_changed, and says it on a pipe. Over HTTP a notification can be
 // lost, and a modern server sends none unasked.
-func (l *Link) keep(listing *Listing, passed bool) {
-	if !passed || l.proc == nil || l.Modern() || !l.Offers("tools.listChanged") {
+func (l *Link) keep(listing *Listing) {
+	if listing.Catalog == nil || l.proc == nil || l.Modern() || !l.Offers("tools.listChanged") {
 		listing = nil
 	}
 	l.pool.mu.Lock()

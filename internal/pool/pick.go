@@ -8,7 +8,6 @@ import (
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
-	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
 // ErrMoved says that a link has been retired or ejected, and that the request
@@ -36,17 +35,6 @@ func (p *Pool) Lease(ctx context.Context, req transport.Request, avoid *Link) (*
 		return p.forUser(ctx, req, avoid)
 	}
 	return p.standing(ctx, avoid)
-}
-
-// CallOwn puts a request of the gateway's own to a replica.
-func (p *Pool) CallOwn(ctx context.Context, method, params string) (*wire.Message, error) {
-	l, err := p.standing(ctx, nil)
-	if err != nil {
-		return nil, err
-	}
-	req := l.Own(method, params)
-	req.Gone = transport.Unawaited
-	return l.Call(ctx, req)
 }
 
 // standing picks a ready replica. It waits while one is on its way.

@@ -64,10 +64,11 @@ func (p *Pool) probeMCP(ctx context.Context, l *Link, cfg *Config) error {
 		return err
 	}
 	catalog, err := healthcheck.Probe(ctx, server, &cfg.Health)
-	if listing.Catalog = catalog; catalog != nil {
+	listing.Catalog = catalog
+	l.keep(listing) // before clients are told of a change
+	if catalog != nil {
 		p.learn(l, catalog, cfg)
 	}
-	l.keep(listing, err == nil)
 	return err
 }
 

@@ -1,18 +1,20 @@
 package upstream
 
 import (
+	"context"
 	"slices"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/caddymcpupstream/caddy-mcp-upstream/healthcheck"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/pool"
+	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/transport"
 	"github.com/caddymcpupstream/caddy-mcp-upstream/internal/wire"
 )
 
 // KnownTools are the definitions that a modern client's tools/list would give,
 // if that is known without asking the server.
-func (u *Upstream) KnownTools() (definitions []string, known bool) {
+func (u *Upstream) KnownTools(context.Context, transport.Request) (definitions []string, known bool) {
 	listing := u.Listing(nil)
 	if listing == nil || u.RefusesModern() {
 		return nil, false
@@ -21,7 +23,13 @@ func (u *Upstream) KnownTools() (definitions []string, known bool) {
 }
 
 // KnownTools is [Upstream.KnownTools] for a session that browses.
-func (c *Conversation) KnownTools() (definitions []string, known bool) {
+func (c *Conversation) KnownTools(ctx context.Context, req transport.Request) (definitions []string, known bool) {
+	if c.u.Config().Isolation == pool.Shared && c.unseated() && c.u.Listing(nil) != nil {
+		// A list seats a session, which then hears of changes. A replica is ready, so there is no wait.
+		if _, err := c.seatFor(ctx, req, nil); err != nil {
+			return nil, false
+		}
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var link *pool.Link
@@ -34,6 +42,12 @@ func (c *Conversation) KnownTools() (definitions []string, known bool) {
 	}
 	c.seen[slices.Index(wire.Lists, wire.Tools)] = listing.FirstPage
 	return c.u.cfg.Load().allowed(listing.Catalog), true
+}
+
+func (c *Conversation) unseated() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.seat == nil
 }
 
 // ProbedTools are the definitions that the last probe found and clients may

@@ -92,7 +92,10 @@ func (c *Conversation) seatFor(ctx context.Context, req transport.Request, avoid
 		c.u.Config().Logger.Info("session rebuilt; any state that the server held in memory for it is lost", zap.String("user", c.client.User))
 	}
 	if req.Method != wire.MethodInitialize {
-		go c.compareLists(s, old == nil && c.client.Restored)
+		c.mu.Lock()
+		seen := c.seen
+		c.mu.Unlock()
+		go c.compareLists(s, seen, old == nil && c.client.Restored)
 	}
 	return s, nil
 }
@@ -141,10 +144,7 @@ func (c *Conversation) settle(ctx context.Context, req transport.Request, s *sea
 
 // compareLists tells the client of each list that is not as it last saw it. Of
 // a restored session nothing is known, so it is told of all.
-func (c *Conversation) compareLists(s *seat, restored bool) {
-	c.mu.Lock()
-	seen := c.seen
-	c.mu.Unlock()
+func (c *Conversation) compareLists(s *seat, seen [3]uint64, restored bool) {
 	for i, list := range wire.Lists {
 		changed := restored && s.link.Offers(list.Capability)
 		if seen[i] != 0 {
