@@ -69,7 +69,7 @@ func TestListsOfASlowServerArriveWithListChanged(t *testing.T) {
 		stream := client.Listen(t)
 		for list, item := range map[string]string{"prompts": "slow__greet", "resources": testserver.URI("slow", "doc")} {
 			for !strings.Contains(client.Call(list+"/list", nil).Must(t).Body, item) {
-				stream.Expect(t, "notifications/"+list+"/list_changed")
+				skipTo(t, stream, "notifications/"+list+"/list_changed")
 			}
 		}
 	})
