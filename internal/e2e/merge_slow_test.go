@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"net/http"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -37,6 +38,27 @@ func TestSlowOrStartingServerDoesNotHoldUpTheList(t *testing.T) {
 		starting.Clear(testserver.HoldStart)
 		waitForTools(t, client, stream, toolsOf("quick", "slow", "starting"))
 	})
+}
+
+func TestServersStartAFewAtATime(t *testing.T) {
+	t.Parallel()
+	// One CPU gives four places, and a start that hangs keeps its place for 2 s.
+	const servers, twoWaves = 9, 4 * time.Second
+	dir, sources := caddytest.NewDir(t), map[string]string{}
+	dir.Set(testserver.HoldStart)
+	for i := range servers {
+		sources[strconv.Itoa(i)] = caddytest.Spawned(t, options{Raw: true, Dir: dir})
+	}
+	c := caddytest.New(t)
+	c.Env = []string{"GOMAXPROCS=1"}
+	start := time.Now()
+	c.Run(c.Site(members("", sources)))
+	caddytest.Eventually(t, "every start", func() bool { return len(dir.Starts()) >= servers })
+	if took := time.Since(start); took < twoWaves {
+		t.Errorf("%d servers had started after %v, want at least %v", servers, took, twoWaves)
+	}
+	dir.Clear(testserver.HoldStart)
+	c.WaitReady()
 }
 
 // slowMember merges one dialled server that takes over a second to list prompts
